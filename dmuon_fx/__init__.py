@@ -1,0 +1,59 @@
+"""The Muon optimizer for PyTorch, as pure transforms that compose and fuse."""
+
+from .core.apply import apply_updates, apply_updates_
+from .core.engines import backend
+from .core.matrices import Batch, Flatten, Rearrange, RowBlocks
+from .core.settings import use_backend, workspace_limit
+from .core.stages import LeafView
+from .core.transform import Transform
+from .kernels.schedules import HALLEY, JORDAN, POLAR_EXPRESS, YOU, Schedule, halley
+from .transforms.adamw import adamw_update, scale_by_adam
+from .transforms.clip import clip_stats, segment_clip, skip_nonfinite
+from .transforms.combine import chain, freeze, partition
+from .transforms.custom import elementwise, from_functions, matrixwise, normwise
+from .transforms.labels import muon_labels
+from .transforms.momentum import momentum
+from .transforms.muon import muon, muon_update
+from .transforms.newton_schulz import newton_schulz, orthogonalize
+from .transforms.scaling import add_decayed_weights, scale_by_lr, scale_by_shape
+
+__all__ = [
+    "HALLEY",
+    "JORDAN",
+    "POLAR_EXPRESS",
+    "YOU",
+    "Batch",
+    "Flatten",
+    "LeafView",
+    "Rearrange",
+    "RowBlocks",
+    "Schedule",
+    "Transform",
+    "adamw_update",
+    "add_decayed_weights",
+    "apply_updates",
+    "apply_updates_",
+    "backend",
+    "chain",
+    "clip_stats",
+    "elementwise",
+    "freeze",
+    "from_functions",
+    "halley",
+    "matrixwise",
+    "momentum",
+    "muon",
+    "muon_labels",
+    "muon_update",
+    "newton_schulz",
+    "normwise",
+    "orthogonalize",
+    "partition",
+    "scale_by_adam",
+    "scale_by_lr",
+    "scale_by_shape",
+    "segment_clip",
+    "skip_nonfinite",
+    "use_backend",
+    "workspace_limit",
+]

@@ -1,0 +1,1 @@
+"""Transforms, their plan, and the two ways to run it."""

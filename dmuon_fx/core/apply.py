@@ -1,0 +1,48 @@
+"""Adds updates to parameters."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .binding import signature
+from .modes import is_plain
+from .recent import Recent
+from .tree import PyTree, describe, flatten, leaf_paths, match
+
+_orders: Recent[list[int]] = Recent(32)
+
+
+def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
+    """New parameters: `params + updates`, rounded once to each parameter's dtype. A None update keeps its leaf."""
+    values, tree, moved, steps = _pair(params, updates)
+    old = [values[i] for i in moved]
+    batched = old and is_plain([*old, *steps])
+    new = torch._foreach_add(old, steps) if batched else [p + u for p, u in zip(old, steps, strict=True)]
+    for i, value in zip(moved, new, strict=True):
+        values[i] = value if value.dtype == values[i].dtype else value.to(values[i].dtype)
+    return tree.unflatten(values)
+
+
+@torch.no_grad()
+def apply_updates_(params: PyTree, updates: PyTree) -> None:
+    """Add `updates` to `params` in place, as modules and FSDP2 need."""
+    values, _, moved, steps = _pair(params, updates)
+    if moved and is_plain(()):
+        torch._foreach_add_([values[i] for i in moved], steps)
+    else:
+        for i, update in zip(moved, steps, strict=True):
+            values[i].add_(update)
+
+
+def _pair(params: PyTree, updates: PyTree) -> tuple[list[Any], Any, list[int], list[Tensor]]:
+    (values, tree), (steps, step_tree) = flatten(params), flatten(updates)
+
+    def check() -> list[int]:
+        paths = leaf_paths(tree)
+        describe("params", paths, values)
+        return match("updates", leaf_paths(step_tree), steps, paths, values)
+
+    order = _orders.get((tree, step_tree, signature(values), signature(steps)), check)
+    moved = [i for i, j in enumerate(order) if steps[j] is not None]
+    return values, tree, moved, [steps[order[i]] for i in moved]

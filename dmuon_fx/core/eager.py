@@ -1,0 +1,121 @@
+"""The engine that runs a plan as torch operations: on the CPU, and under torch.func, autograd or tracing."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from .execute import as_tensor
+from .plan import ElementwiseUse, Run, Sweep
+from .settings import current_workspace_limit
+from .stages import LeafView
+from .step import Step
+from .tree import Leaf
+
+# About how many copies of its input a matrixwise function keeps alive.
+_COPIES = 10
+
+
+class EagerEngine:
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self._keywords: dict[tuple[int, torch.dtype, torch.device], dict[str, Tensor]] = {}
+
+    def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
+        plan = self.step.plan
+        zero = torch.zeros((), dtype=torch.float64, device=plan.device)
+        squares = [zero] * len(plan.leaves)
+        for leaf in leaves:
+            wide = self.step.update_of(leaf).double().flatten()
+            squares[leaf.index] = (wide @ wide).to(plan.device)
+        return torch.stack(squares) if squares else zero.new_zeros(0)
+
+    def sweep(self, sweep: Sweep) -> None:
+        for run in sweep.runs:
+            if not run.matrix:
+                self._finish(run, self._start(run))
+        for runs in _buckets([run for run in sweep.runs if run.matrix]):
+            for run, update in zip(runs, _on_matrices(runs, [self._start(run) for run in runs]), strict=True):
+                self._finish(run, update)
+
+    def _start(self, run: Run) -> Tensor:
+        update = self.step.update_of(run.leaf).to(run.leaf.work_dtype)
+        if run.scale:
+            position, segment = run.scale
+            update = update * self.step.scales[position][segment].to(update.device, update.dtype)
+        return self._apply_rules(run.before, run.leaf, update)
+
+    def _finish(self, run: Run, update: Tensor) -> None:
+        step = self.step
+        update = self._apply_rules(run.after, run.leaf, update)
+        if run.final and step.in_place:
+            assert step.params is not None
+            step.wrote = True
+            step.params[run.leaf.index].add_(step.gate(update, 0.0))
+        else:
+            step.updates[run.leaf.index] = step.gate(update, 0.0) if run.final else update
+
+    def _apply_rules(self, uses: Sequence[ElementwiseUse], leaf: Leaf, update: Tensor) -> Tensor:
+        step, dtype = self.step, leaf.work_dtype
+        for use in uses:
+            param = step.params[leaf.index].to(dtype) if step.params is not None and use.reads_param else update
+            if step.params is None and use.reads_param:
+                continue  # the stage is idle: binding refuses any other
+            count = update if use.count_slot is None else step.state[use.count_slot].to(dtype)
+            # A rule may return its old state, which a step in place is about to overwrite.
+            state = {name: step.state[slot].to(dtype, copy=step.in_place) for name, slot in use.slots.items()}
+            results = []
+            for part in use.parts:
+                rows = slice(part.start, part.stop) if len(use.parts) > 1 else ...
+                view = LeafView(param[rows], count, leaf.shape, leaf.dtype, part.matrix_shape)
+                sliced = {name: value[rows] for name, value in state.items()}
+                results.append(
+                    use.stage.rule(update[rows], sliced, view, **self._hyper(use, leaf), **use.stage.options)
+                )
+            update = _join([result[0] for result in results]).to(dtype)
+            for name, slot in use.slots.items():
+                step.store(slot, _join([result[1][name] for result in results]))
+            if use.count_slot is not None:
+                step.store(use.count_slot, step.state[use.count_slot] + 1)
+        return update
+
+    def _hyper(self, use: ElementwiseUse, leaf: Leaf) -> dict[str, Tensor]:
+        key = (use.position, leaf.work_dtype, leaf.device)
+        if key not in self._keywords:
+            keywords = use.stage.keywords(self.step.hyper[use.position])
+            self._keywords[key] = {name: as_tensor(value, *key[1:]) for name, value in keywords.items()}
+        return self._keywords[key]
+
+
+def _join(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+def _buckets(runs: Sequence[Run]) -> Iterator[list[Run]]:
+    """Runs whose matrices can be stacked, as many at a time as the workspace limit allows."""
+    alike: dict[tuple[object, ...], list[Run]] = {}
+    for run in runs:
+        assert run.matrix
+        alike.setdefault((run.matrix.position, run.matrix.slabs, run.leaf.work_dtype, run.leaf.device), []).append(run)
+    for group in alike.values():
+        leaf = group[0].leaf
+        size = max(1, current_workspace_limit() // (_COPIES * leaf.shape.numel() * leaf.work_dtype.itemsize))
+        yield from (group[i : i + size] for i in range(0, len(group), size))
+
+
+def _on_matrices(runs: Sequence[Run], updates: Sequence[Tensor]) -> list[Tensor]:
+    uses = [run.matrix for run in runs if run.matrix]
+    stage = uses[0].stage
+    results: list[list[Tensor]] = [[] for _ in runs]
+    for slab in uses[0].slabs:
+        sources = [update[slab.start : slab.stop] for update in updates]
+        batch = torch.cat([use.reading.read(source, slab) for use, source in zip(uses, sources, strict=True)])
+        output = stage.fn(batch)
+        if not isinstance(output, Tensor) or output.shape != batch.shape:
+            raise ValueError(
+                f"matrixwise stage {stage.name!r}, on leaf {runs[0].leaf.path!r}, must return a tensor of its "
+                f"input's shape {tuple(batch.shape)}."
+            )
+        for parts, use, source, matrices in zip(results, uses, sources, output.split(slab.count), strict=True):
+            parts.append(use.reading.write(matrices.to(batch.dtype), source.shape))
+    return [_join(parts) for parts in results]

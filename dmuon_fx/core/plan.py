@@ -1,0 +1,139 @@
+"""What a step will do, as data. A plan depends on a chain's structure and a tree's metadata, never on values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import optree
+import torch
+from torch import Tensor
+
+from ..kernels.formula import Formula
+from .matrices import Reading, Slab
+from .stages import Elementwise, Matrixwise, Normwise, Opaque
+from .tree import Leaf
+
+# The first entries of every plan's `slots`.
+FORMAT, COUNT, SKIPPED = range(3)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor of the state, at `state[key[0]][key[1]]...`."""
+
+    key: tuple[str, ...]
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    like: int | None = None
+    """The leaf whose shape and placement it has, if any."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """`leaf[start:stop]`, over which a rule has one formula."""
+
+    start: int
+    stop: int
+    matrix_shape: tuple[int, int] | None
+    formula: Formula
+
+
+@dataclass(frozen=True)
+class ElementwiseUse:
+    """An elementwise stage on one leaf."""
+
+    position: int
+    stage: Elementwise
+    slots: Mapping[str, int]
+    count_slot: int | None
+    parts: tuple[Part, ...]
+
+    @property
+    def reads_param(self) -> bool:
+        return any("param" in part.formula.inputs for part in self.parts)
+
+
+@dataclass(frozen=True)
+class MatrixwiseUse:
+    """A matrixwise stage on one leaf."""
+
+    position: int
+    stage: Matrixwise
+    reading: Reading
+    slabs: tuple[Slab, ...]
+
+
+@dataclass(frozen=True)
+class Run:
+    """What happens to one leaf between two reads of its whole update."""
+
+    leaf: Leaf
+    scale: tuple[int, int] | None = None
+    """A normwise stage's position and the leaf's segment in it: the update is first multiplied by that scale."""
+    before: tuple[ElementwiseUse, ...] = ()
+    matrix: MatrixwiseUse | None = None
+    after: tuple[ElementwiseUse, ...] = ()
+    final: bool = False
+    """The result is the chain's, not a later phase's input."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """Runs on distinct leaves, in any order."""
+
+    runs: tuple[Run, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Measure:
+    """A normwise stage: norms in, scales out."""
+
+    position: int
+    stage: Normwise
+    leaves: tuple[Leaf, ...]
+    labels: tuple[str, ...]
+    raw: bool
+    """Its input is still the raw gradient, whose norms are taken once for the whole step."""
+    members: Tensor
+    """Into a vector over all leaves: a mask `[segments, leaves]`, or indices if each leaf is a segment."""
+    record_slots: tuple[int, ...]
+    """Every segment's norm, then every segment's coefficient."""
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """An opaque stage."""
+
+    stage: Opaque
+    leaves: tuple[Leaf, ...]
+    slots: tuple[int, ...]
+    tree: optree.PyTreeSpec
+    """How its functions see the leaves."""
+    state_tree: optree.PyTreeSpec
+
+
+Phase: TypeAlias = Sweep | Measure | Call
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    leaves: tuple[Leaf, ...]
+    active: tuple[Leaf, ...]
+    """The leaves that have a gradient."""
+    frozen: tuple[Leaf, ...]
+    routes: tuple[tuple[int, ...], ...]
+    """For each leaf, the positions of the stages that it passes."""
+    slots: tuple[Slot, ...]
+    phases: tuple[Phase, ...]
+    guarded: bool
+    device: torch.device
+    """Where the counters and norms live."""
+
+    @property
+    def measures_raw(self) -> bool:
+        return self.guarded or any(isinstance(phase, Measure) and phase.raw for phase in self.phases)
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for phase in self.phases if isinstance(phase, Sweep) for run in phase.runs]

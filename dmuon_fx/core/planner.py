@@ -1,0 +1,211 @@
+"""Walks a chain over a tree's leaves and merges its stages into as few passes as their kinds allow."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from itertools import count
+
+import optree
+import torch
+
+from .compensation import COMPENSATION
+from .labelling import label_leaves
+from .matrices import check_globs_match, reading_for
+from .plan import Call, ElementwiseUse, MatrixwiseUse, Measure, Part, Phase, Plan, Run, Slot, Sweep
+from .stages import Elementwise, Freeze, Guard, Matrixwise, Node, Normwise, Opaque, Partition, Stage, flat_stages
+from .state import counter_slots
+from .trace import Trace, in_plain_torch, trace
+from .tree import Leaf, leaf_paths, work_dtype
+
+
+def make_plan(
+    nodes: tuple[Node, ...], leaves: Sequence[Leaf], tree: optree.PyTreeSpec, absent: Collection[int] = ()
+) -> Plan:
+    """Plan `nodes` over `leaves`, of which the `absent` ones have state but no gradient."""
+    return in_plain_torch(lambda: _Planner(leaves, tree, absent).plan(nodes))
+
+
+class _Planner:
+    def __init__(self, leaves: Sequence[Leaf], tree: optree.PyTreeSpec, absent: Collection[int]) -> None:
+        self.leaves, self.tree, self.absent = list(leaves), tree, absent
+        self.device = leaves[0].device if leaves else torch.device("cpu")
+        self.slots = counter_slots(self.device)
+        self.slot_owners = {slot.key[:1]: -1 for slot in self.slots}
+        self.phases: list[Phase] = []
+        self.pending = [Run(leaf) for leaf in leaves]
+        self.routes: list[list[int]] = [[] for _ in leaves]
+        self.matrix_uses: dict[int, MatrixwiseUse] = {}
+        self.transformed: set[int] = set()
+        self.stepping: set[int] = set()
+        self.frozen: set[int] = set()
+        self.traces: dict[tuple[object, ...], Trace] = {}
+
+    def plan(self, nodes: tuple[Node, ...]) -> Plan:
+        positions = count()
+        self.walk(nodes, self.leaves, positions)
+        moving = [leaf for leaf in self.leaves if leaf.index not in self.frozen]
+        narrow = [leaf for leaf in moving if leaf.index in self.stepping and leaf.dtype.itemsize == 2]
+        self.add_elementwise(next(positions), COMPENSATION, narrow)
+        self.flush(moving, final=True)
+        return Plan(
+            leaves=tuple(self.leaves),
+            active=self.present(self.leaves),
+            frozen=self.present([self.leaves[i] for i in sorted(self.frozen)]),
+            routes=tuple(map(tuple, self.routes)),
+            slots=tuple(self.slots),
+            phases=tuple(self.phases),
+            guarded=any(isinstance(stage, Guard) for stage in flat_stages(nodes)),
+            device=self.device,
+        )
+
+    def walk(self, nodes: tuple[Node, ...], leaves: list[Leaf], positions: Iterator[int]) -> None:
+        for node in nodes:
+            leaves = [leaf for leaf in leaves if leaf.index not in self.frozen]
+            if isinstance(node, Partition):
+                self.branch(node, leaves, positions)
+                continue
+            position = next(positions)
+            for leaf in leaves:
+                self.routes[leaf.index].append(position)
+            if isinstance(node, Elementwise):
+                self.add_elementwise(position, node, leaves)
+            elif isinstance(node, Matrixwise):
+                self.add_matrixwise(position, node, leaves)
+            elif isinstance(node, Normwise) and leaves:
+                self.add_normwise(position, node, leaves)
+            elif isinstance(node, Opaque) and leaves:
+                self.add_opaque(position, node, leaves)
+            elif isinstance(node, Freeze):
+                self.frozen.update(leaf.index for leaf in leaves)
+
+    def branch(self, node: Partition, leaves: list[Leaf], positions: Iterator[int]) -> None:
+        members: dict[str, list[Leaf]] = {label: [] for label, _ in node.branches}
+        for leaf, label in zip(leaves, label_leaves(node.labels, leaves), strict=True):
+            if label not in members:
+                raise ValueError(
+                    f"leaf {leaf.path!r} has the label {label!r}, but there are transforms only for {list(members)}. "
+                    "Add one for it (fx.freeze() leaves it alone), or change the label."
+                )
+            members[label].append(leaf)
+        for label, nodes in node.branches:
+            self.walk(nodes, members[label], positions)
+
+    def add_elementwise(self, position: int, stage: Elementwise, leaves: list[Leaf]) -> None:
+        check_globs_match(stage.matrices or (), leaves)
+        for leaf in leaves:
+            parts = self.parts(position, stage, leaf)
+            slots = {
+                name: self.add_slot(position, stage, name, leaf.path, dtype or leaf.work_dtype, leaf.device, leaf)
+                for name, dtype in stage.state.items()
+            }
+            counts = any("count" in part.formula.inputs for part in parts)
+            counter = self.add_slot(position, stage, "count", leaf.path, torch.int64, leaf.device) if counts else None
+            use = ElementwiseUse(position, stage, slots, counter, parts)
+            run = self.pending[leaf.index]
+            self.pending[leaf.index] = (
+                replace(run, after=(*run.after, use)) if run.matrix else replace(run, before=(*run.before, use))
+            )
+            self.transformed.add(leaf.index)
+            if stage.applies_lr:
+                self.stepping.add(leaf.index)
+
+    def parts(self, position: int, stage: Elementwise, leaf: Leaf) -> tuple[Part, ...]:
+        spans: list[tuple[int, int, tuple[int, int] | None]] = []
+        if stage.matrices is not None:
+            earlier = None if stage.matrices else self.matrix_uses.get(leaf.index)
+            slabs = earlier.slabs if earlier else reading_for(leaf, stage.matrices)[1]
+            spans = [(slab.start, slab.stop, (slab.rows, slab.cols)) for slab in slabs] or [(0, 0, (1, 1))]
+        spans = spans or [(0, leaf.shape[0] if leaf.shape else 1, None)]
+        return tuple(Part(*span, self.trace(position, stage, leaf, span[2]).formula) for span in spans)
+
+    def trace(self, position: int, stage: Elementwise, leaf: Leaf, matrix_shape: tuple[int, int] | None) -> Trace:
+        any_shape = (position, leaf.dtype)
+        this_shape = (*any_shape, leaf.shape, matrix_shape)
+        found = self.traces.get(any_shape) or self.traces.get(this_shape) or trace(stage, leaf, matrix_shape)
+        self.traces[this_shape if found.reads_shape else any_shape] = found
+        return found
+
+    def add_matrixwise(self, position: int, stage: Matrixwise, leaves: list[Leaf]) -> None:
+        check_globs_match(stage.matrices, leaves)
+        self.flush([leaf for leaf in leaves if self.pending[leaf.index].matrix])
+        for leaf in leaves:
+            reading, slabs = reading_for(leaf, stage.matrices)
+            use = self.matrix_uses[leaf.index] = MatrixwiseUse(position, stage, reading, tuple(slabs))
+            if slabs:
+                self.pending[leaf.index] = replace(self.pending[leaf.index], matrix=use)
+            self.transformed.add(leaf.index)
+
+    def add_normwise(self, position: int, stage: Normwise, leaves: list[Leaf]) -> None:
+        raw = self.transformed.isdisjoint(leaf.index for leaf in leaves)
+        self.flush(leaves)
+        present = self.present(leaves)
+        if stage.segments is None:
+            leaves, names = list(present), [leaf.path for leaf in present]
+        else:
+            names = label_leaves(stage.segments, leaves)
+        segment = {label: i for i, label in enumerate(dict.fromkeys(names))}
+        for leaf, label in zip(leaves, names, strict=True):
+            if stage.per_segment and label not in stage.hyper_names:
+                raise ValueError(
+                    f"leaf {leaf.path!r} is in the segment {label!r}, but {stage.per_segment} has entries only for "
+                    f"{list(stage.hyper_names)}. Add one for it."
+                )
+            self.pending[leaf.index] = Run(leaf, scale=(position, segment[label]))
+            self.transformed.add(leaf.index)
+        members = torch.tensor([leaf.index for leaf in leaves], dtype=torch.int64)
+        if stage.segments is not None:
+            indices, members = members, torch.zeros(len(segment), len(self.leaves), dtype=torch.bool)
+            members[[segment[label] for label in names], indices] = True
+        dtype = work_dtype(max((leaf.dtype for leaf in self.leaves), key=lambda dtype: dtype.itemsize))
+        records = tuple(
+            self.add_slot(position, stage, field, label, dtype, self.device)
+            for field in (("norm", "coefficient") if stage.records else ())
+            for label in segment
+        )
+        if segment:
+            self.phases.append(Measure(position, stage, present, tuple(segment), raw, members.to(self.device), records))
+
+    def add_opaque(self, position: int, stage: Opaque, leaves: list[Leaf]) -> None:
+        self.flush(leaves)
+        self.transformed.update(leaf.index for leaf in leaves)
+        tree = self.tree
+        if len(leaves) != tree.num_leaves:
+            leaves = sorted(leaves, key=lambda leaf: leaf.path)
+            tree = optree.tree_structure({leaf.path: 0 for leaf in leaves})
+        values, state_tree = optree.tree_flatten(stage.init(tree.unflatten(leaf.placeholder() for leaf in leaves)))
+        first = len(self.slots)
+        for path, value in zip(leaf_paths(state_tree), map(torch.as_tensor, values), strict=True):
+            owners = (leaf for leaf in leaves if value.shape == leaf.shape and f".{path}".endswith(f".{leaf.path}"))
+            like = max(owners, key=lambda leaf: len(leaf.path), default=None)
+            self.add_slot(position, stage, "state", path, value.dtype, like.device if like else self.device, like)
+            self.slots[-1] = replace(self.slots[-1], shape=value.shape)
+        self.phases.append(Call(stage, tuple(leaves), tuple(range(first, len(self.slots))), tree, state_tree))
+
+    def add_slot(
+        self,
+        position: int,
+        stage: Stage,
+        field: str,
+        path: str,
+        dtype: torch.dtype,
+        device: torch.device,
+        like: Leaf | None = None,
+    ) -> int:
+        if (stage.name,) in self.slot_owners or self.slot_owners.setdefault((stage.name, path), position) != position:
+            raise ValueError(
+                f"two things would keep state for {path!r} under the name {stage.name!r}. Give a stage another name=."
+            )
+        shape = like.shape if like else torch.Size()
+        self.slots.append(Slot((stage.name, field, path), shape, dtype, device, like.index if like else None))
+        return len(self.slots) - 1
+
+    def present(self, leaves: Sequence[Leaf]) -> tuple[Leaf, ...]:
+        return tuple(leaf for leaf in leaves if leaf.index not in self.absent)
+
+    def flush(self, leaves: Sequence[Leaf], final: bool = False) -> None:
+        """End these leaves' runs, so that their updates exist in memory."""
+        runs = [self.pending[leaf.index] for leaf in self.present(leaves)]
+        runs = [replace(run, final=final) for run in runs if final or run != Run(run.leaf)]
+        if runs:
+            self.phases.append(Sweep(tuple(runs)))
+        for leaf in leaves:
+            self.pending[leaf.index] = Run(leaf)

@@ -1,0 +1,127 @@
+"""The kinds of stage that transforms are made of.
+
+Two stages are equal when they differ at most in their hyperparameters' values, so one plan serves both.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ..kernels.schedules import Schedule
+from .hyper import Hyper, Scalar
+from .matrices import Reading
+from .tree import PyTree
+
+Labels: TypeAlias = Callable[[str, Tensor], str] | PyTree
+
+
+@dataclass(frozen=True)
+class LeafView:
+    """What an elementwise rule may know of its leaf."""
+
+    param: Tensor
+    """The matching slice of the parameter, in the update's dtype."""
+    count: Tensor
+    """How many steps this stage has taken on this leaf: 0-d, in the update's dtype."""
+    shape: torch.Size
+    """The whole leaf's shape, whatever slice the rule is given."""
+    dtype: torch.dtype
+    """The parameter's own dtype."""
+    matrix_shape: tuple[int, int] | None = None
+    """Rows and columns of the matrix that the slice belongs to, for a stage that takes `matrices`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    name: str
+    hyper: Mapping[str, Hyper] = field(default_factory=dict, compare=False)
+    hyper_names: tuple[str, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "hyper_names", tuple(self.hyper))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Elementwise(Stage):
+    """`rule(update, state, leaf, **hyper, **options) -> (update, state)` on any slice of one leaf."""
+
+    rule: Callable[..., tuple[Tensor, Mapping[str, Tensor]]]
+    state: Mapping[str, torch.dtype | None] = field(default_factory=dict)
+    """Each slot's dtype; None is the update's."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    derive: Callable[..., Mapping[str, Scalar]] | None = None
+    """Turns the hyperparameters into the rule's keywords before they are rounded to the update's dtype."""
+    matrices: Mapping[str, Reading] | None = None
+    """Set if the rule reads `leaf.matrix_shape`. Empty means as the leaf's last matrixwise stage read it."""
+    applies_lr: bool = False
+    """The chain's result is a step, so 16-bit parameters get a compensation buffer."""
+    idle_at_zero: str | None = None
+    """A hyperparameter at whose zero the stage does nothing, and so needs no `params`."""
+
+    def keywords(self, hyper: Mapping[str, Scalar]) -> Mapping[str, Scalar]:
+        return self.derive(**hyper) if self.derive else hyper
+
+
+@dataclass(frozen=True, kw_only=True)
+class Normwise(Stage):
+    """`rule(norms, **hyper) -> scales`, with one entry for each segment."""
+
+    rule: Callable[..., Tensor]
+    segments: Labels | None = None
+    """None makes each leaf its own segment."""
+    per_segment: str | None = None
+    """If set, `hyper` is keyed by label, and the rule gets it as one vector under this keyword."""
+    records: bool = False
+    """Keep each segment's last norm and coefficient in the state."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matrixwise(Stage):
+    """`fn([batch, rows, cols]) -> [batch, rows, cols]` on whole matrices."""
+
+    fn: Callable[[Tensor], Tensor] = field(compare=False)
+    identity: Schedule | Callable[[Tensor], Tensor]
+    """What `fn` computes: a schedule, which the kernels can run without `fn`, or else `fn` itself."""
+    matrices: Mapping[str, Reading] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Opaque(Stage):
+    """An optax-style pair of functions over the whole tree."""
+
+    init: Callable[[PyTree], PyTree]
+    update: Callable[[PyTree, PyTree, PyTree], tuple[PyTree, PyTree]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guard(Stage):
+    """Anywhere in a chain, makes a non-finite raw gradient skip the whole step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Freeze(Stage):
+    """Ends its leaves' way through the chain: their updates are zero."""
+
+
+@dataclass(frozen=True)
+class Partition:
+    branches: tuple[tuple[str, tuple["Node", ...]], ...]
+    labels: Labels
+
+
+Node: TypeAlias = Stage | Partition
+
+
+def flat_stages(nodes: tuple[Node, ...]) -> list[Stage]:
+    """Every stage, depth first. Plans refer to stages by their place in this list."""
+    stages: list[Stage] = []
+    for node in nodes:
+        if isinstance(node, Partition):
+            for _, branch in node.branches:
+                stages += flat_stages(branch)
+        else:
+            stages.append(node)
+    return stages

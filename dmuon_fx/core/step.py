@@ -1,0 +1,61 @@
+"""One call's tensors, flat, as the engines read and write them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .hyper import Scalar
+from .plan import Plan, Sweep
+from .tree import Leaf
+
+
+@dataclass
+class Step:
+    plan: Plan
+    in_place: bool
+    plain: bool
+    """Nothing differentiates, batches or traces this step, so its tensors are ordinary memory."""
+    updates: list[Tensor | None]
+    """By leaf: first the gradient, then each phase's result."""
+    params: list[Tensor] | None
+    state: list[Tensor]
+    """By slot. A pure step replaces entries; a step in place writes into them."""
+    hyper: list[Mapping[str, Scalar]]
+    """By stage position, with schedules evaluated."""
+    finite: Tensor | None = None
+    """0-d bool, in a guarded chain: whether the step counts."""
+    scales: dict[int, Tensor] = field(default_factory=dict)
+    """By the position of a normwise stage: a scale for each segment."""
+    wrote: bool = False
+    """Set before the first write to the caller's tensors."""
+
+    def update_of(self, leaf: Leaf) -> Tensor:
+        update = self.updates[leaf.index]
+        assert update is not None
+        return update
+
+    def store(self, slot: int, value: Tensor, gated: bool = True) -> None:
+        old = self.state[slot]
+        value = value.to(old.dtype)
+        if gated:
+            value = self.gate(value, old)
+        if self.in_place:
+            self.wrote = True
+            old.copy_(value)
+        else:
+            self.state[slot] = value
+
+    def gate(self, taken: Tensor, skipped: Tensor | float) -> Tensor:
+        return taken if self.finite is None else torch.where(self.finite.to(taken.device), taken, skipped)
+
+
+class Engine(Protocol):
+    """A way to do the two things that touch every element. An engine serves one step."""
+
+    def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
+        """A float64 vector over all the plan's leaves: these leaves' squared update norms, and zero elsewhere."""
+
+    def sweep(self, sweep: Sweep) -> None: ...

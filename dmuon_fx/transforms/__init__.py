@@ -1,0 +1,1 @@
+"""The built-in transforms, one idea a file."""

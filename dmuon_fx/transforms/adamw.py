@@ -1,0 +1,65 @@
+"""AdamW (Loshchilov and Hutter, arXiv 1711.05101)."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ..core.hyper import Hyper, Scalar, check_hyper
+from ..core.stages import Elementwise, LeafView
+from ..core.transform import Transform
+from .combine import chain
+from .momentum import check_state_dtype
+from .scaling import add_decayed_weights, scale_by_lr
+
+
+def _rates(beta1: Scalar, beta2: Scalar, eps: Scalar) -> dict[str, Scalar]:
+    # In float32, 1 - 0.999 has only four good digits.
+    return {"rate1": 1 - beta1, "rate2": 1 - beta2, "eps": eps}
+
+
+def _adam(
+    update: Tensor, state: Mapping[str, Tensor], leaf: LeafView, rate1: Tensor, rate2: Tensor, eps: Tensor
+) -> tuple[Tensor, dict[str, Tensor]]:
+    def debias(rate: Tensor) -> Tensor:
+        """1 / (1 - β^t)."""
+        return -1 / torch.expm1((leaf.count + 1) * torch.log1p(-rate))
+
+    m = torch.addcmul(state["m"] * (1 - rate1), rate1, update)
+    v = torch.addcmul(state["v"] * (1 - rate2), rate2 * update, update)
+    # The root has no derivative at zero; there, the floor makes it flat.
+    root = v.clamp_min(torch.finfo(v.dtype).tiny).sqrt()
+    return m * debias(rate1) / torch.addcmul(eps, root, debias(rate2).sqrt()), {"m": m, "v": v}
+
+
+def scale_by_adam(
+    betas: tuple[Hyper, Hyper] = (0.9, 0.999),
+    eps: Hyper = 1e-8,
+    *,
+    state_dtype: torch.dtype | None = None,
+    name: str = "scale_by_adam",
+) -> Transform:
+    """Adam's bias-corrected `m / (sqrt(v) + eps)`. `state_dtype` is for `m` alone: in bfloat16, `v` stops moving."""
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise ValueError(f"betas is {betas!r}. Pass a pair, such as (0.9, 0.999).")
+    hyper = {f"beta{i + 1}": check_hyper(f"betas[{i}]", beta, 0, below=1) for i, beta in enumerate(betas)}
+    hyper["eps"] = check_hyper("eps", eps, 0)
+    state = {"m": check_state_dtype(state_dtype), "v": None}
+    return Transform((Elementwise(name=name, rule=_adam, state=state, hyper=hyper, derive=_rates),))
+
+
+def adamw_update(
+    lr: Hyper,
+    *,
+    betas: tuple[Hyper, Hyper] = (0.9, 0.999),
+    eps: Hyper = 1e-8,
+    weight_decay: Hyper = 0.01,
+    decay_vectors: bool = True,
+    state_dtype: torch.dtype | None = None,
+) -> Transform:
+    """The step of `torch.optim.AdamW`."""
+    return chain(
+        scale_by_adam(betas, eps, state_dtype=state_dtype),
+        add_decayed_weights(weight_decay, decay_vectors=decay_vectors),
+        scale_by_lr(lr),
+    )

@@ -1,0 +1,40 @@
+"""Combinators."""
+
+import copy
+from collections.abc import Mapping
+
+from ..core.stages import Freeze, Labels, Node, Partition
+from ..core.transform import Transform
+
+
+def chain(*transforms: Transform) -> Transform:
+    """Apply `transforms` in order, each to the result of the one before."""
+    return Transform(tuple(node for transform in transforms for node in _nodes(transform)))
+
+
+def partition(transforms: Mapping[str, Transform], labels: Labels) -> Transform:
+    """Send each leaf to the transform of its label.
+
+    `labels` is `fn(path, leaf) -> str`, where `leaf` has a shape and a dtype but no values, or a prefix tree of strings.
+    """
+    branches = tuple((label, _nodes(transform)) for label, transform in transforms.items())
+    return Transform((Partition(branches, snapshot(labels)),))
+
+
+def freeze() -> Transform:
+    """Give these leaves zero updates, whatever else the chain holds."""
+    return Transform((Freeze(name="freeze"),))
+
+
+def snapshot(labels: Labels) -> Labels:
+    """Plans are cached, so a tree of labels must not change under them."""
+    return labels if callable(labels) else copy.deepcopy(labels)
+
+
+def _nodes(transform: Transform) -> tuple[Node, ...]:
+    if not isinstance(transform, Transform):
+        raise TypeError(
+            f"{transform!r} is not a transform. Call its constructor, as in fx.muon(3e-4), "
+            "or wrap an (init, update) pair with fx.from_functions()."
+        )
+    return transform.nodes
