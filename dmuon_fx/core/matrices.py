@@ -138,7 +138,8 @@ def check_matrices(matrices: Matrices) -> dict[str, Reading]:
     for glob, reading in globs.items():
         if not isinstance(reading, Reading):
             raise TypeError(
-                f"matrices[{glob!r}] is {reading!r}. Use fx.Batch(), fx.Flatten(), fx.RowBlocks(...) or fx.Rearrange(...)."
+                f"matrices[{glob!r}] is {reading!r}. "
+                "Use fx.Batch(), fx.Flatten(), fx.RowBlocks(...) or fx.Rearrange(...)."
             )
     return globs
 

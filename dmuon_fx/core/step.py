@@ -1,6 +1,6 @@
 """One call's tensors, flat, as the engines read and write them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -23,7 +23,7 @@ class Step:
     params: list[Tensor] | None
     state: list[Tensor]
     """By slot. A pure step replaces entries; a step in place writes into them."""
-    hyper: list[Mapping[str, Scalar]]
+    hyper: Sequence[Mapping[str, Scalar]]
     """By stage position, with schedules evaluated."""
     finite: Tensor | None = None
     """0-d bool, in a guarded chain: whether the step counts."""

@@ -91,7 +91,7 @@ def _quintics(
 
 
 def _restarts(quintics: Sequence[Quintic], gram_space: bool) -> list[list[Quintic]]:
-    """The steps in groups that share a Gram matrix: two at first, then up to three. Groups of one are the direct form."""
+    """The steps in groups that share a Gram matrix: two at first, then up to three. The direct form has one each."""
     groups: list[list[Quintic]] = []
     for step in quintics:
         longest = 1 if not gram_space else 2 if len(groups) == 1 else 3

@@ -45,7 +45,8 @@ def as_schedule(schedule: ScheduleLike) -> Schedule:
         quintics = ()
     if not quintics or not all(math.isfinite(value) for quintic in quintics for value in quintic):
         raise ValueError(
-            f"schedule is {schedule!r}. Pass fx.HALLEY, fx.POLAR_EXPRESS, fx.YOU, fx.JORDAN or a list of finite (a, b, c)."
+            f"schedule is {schedule!r}. "
+            "Pass fx.HALLEY, fx.POLAR_EXPRESS, fx.YOU, fx.JORDAN or a list of finite (a, b, c)."
         )
     return Schedule(quintics)
 

@@ -15,7 +15,7 @@ def chain(*transforms: Transform) -> Transform:
 def partition(transforms: Mapping[str, Transform], labels: Labels) -> Transform:
     """Send each leaf to the transform of its label.
 
-    `labels` is `fn(path, leaf) -> str`, where `leaf` has a shape and a dtype but no values, or a prefix tree of strings.
+    `labels` is `fn(path, leaf) -> str`, where `leaf` has a shape and dtype but no values, or a prefix tree of strings.
     """
     branches = tuple((label, _nodes(transform)) for label, transform in transforms.items())
     return Transform((Partition(branches, snapshot(labels)),))

@@ -1,0 +1,72 @@
+"""From a call's pytrees to a flat step, and back."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .binding import Binding, Flat, bind, missing_params
+from .engines import engine_for
+from .execute import execute
+from .hyper import Scalar, resolve
+from .modes import is_plain
+from .plan import COUNT
+from .stages import Elementwise, Node, Stage
+from .state import State
+from .step import Step
+from .tree import PyTree, flatten
+
+
+def update(
+    nodes: tuple[Node, ...], stages: Sequence[Stage], grads: PyTree, state: State, params: PyTree
+) -> tuple[PyTree, State]:
+    flat_grads, flat_state = flatten(grads), flatten(state)
+    flat_params = None if params is None else flatten(params)
+    binding, step = _run(nodes, stages, flat_grads, flat_state, flat_params, in_place=False)
+    return _rebuild(flat_grads, binding.grads, step.updates), _rebuild(flat_state, binding.slots, step.state)
+
+
+def step_(nodes: tuple[Node, ...], stages: Sequence[Stage], grads: PyTree, state: State, params: PyTree) -> None:
+    with torch.no_grad():
+        _run(nodes, stages, flatten(grads), flatten(state), flatten(params), in_place=True)
+
+
+def _run(
+    nodes: tuple[Node, ...], stages: Sequence[Stage], grads: Flat, state: Flat, params: Flat | None, in_place: bool
+) -> tuple[Binding, Step]:
+    binding = bind(nodes, grads, state, params)
+    updates, slots = [grads[0][i] for i in binding.grads], [state[0][i] for i in binding.slots]
+    hyper = [{name: resolve(name, value, slots[COUNT]) for name, value in stage.hyper.items()} for stage in stages]
+    if params is None:
+        _check_idle(stages, binding.param_readers, hyper)
+    plain = is_plain(chain(updates, slots, *(values.values() for values in hyper)))
+    leaves = None if params is None else [params[0][i] for i in binding.params]
+    step = Step(binding.plan, in_place, plain, updates, leaves, slots, hyper)
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not plain):
+            execute(step, engine_for(step, binding))
+    except Exception as error:
+        if step.wrote:
+            raise RuntimeError(
+                f"the step is partly applied: {type(error).__name__} came after some parameters or state were "
+                f"written. Restore both from a checkpoint. The cause: {error}"
+            ) from error
+        raise
+    return binding, step
+
+
+def _check_idle(stages: Sequence[Stage], param_readers: dict[int, str], hyper: list[dict[str, Scalar]]) -> None:
+    for position, path in param_readers.items():
+        stage = stages[position]
+        value = hyper[position].get(stage.idle_at_zero or "") if isinstance(stage, Elementwise) else None
+        if isinstance(value, Tensor) or value != 0:
+            raise missing_params(stage.name, path)
+
+
+def _rebuild(tree: Flat, positions: list[int], values: list[Any]) -> PyTree:
+    leaves, spec = tree
+    for position, value in zip(positions, values, strict=True):
+        leaves[position] = value
+    return spec.unflatten(leaves)
