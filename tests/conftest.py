@@ -1,0 +1,61 @@
+"""The `target` fixture and the markers.
+
+A test that takes `target` runs on cpu/torch, cuda/torch, cuda/triton and cuda/cute, with that backend forced.
+`@pytest.mark.interpreter` adds cpu/triton, which is slow. `@pytest.mark.gpu` keeps only the CUDA targets.
+"""
+
+import os
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
+
+import dmuon_fx as fx
+
+
+class Target(NamedTuple):
+    device: str
+    backend: str
+
+    @property
+    def tolerance(self):
+        """The relative error allowed in the polar factor of a well-conditioned float32 matrix."""
+        return 3e-3 if self.backend == "torch" else 2e-2
+
+
+def pytest_generate_tests(metafunc):
+    if "target" not in metafunc.fixturenames:
+        return
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    on_cpu = [] if "gpu" in marks else ["torch", "triton"] if "interpreter" in marks else ["torch"]
+    targets = [pytest.param(Target("cpu", backend), id=f"cpu-{backend}") for backend in on_cpu]
+    for backend in ("torch", "triton", "cute"):
+        targets.append(pytest.param(Target("cuda", backend), id=f"cuda-{backend}", marks=pytest.mark.gpu))
+    metafunc.parametrize("target", targets, indirect=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def target(request):
+    device, backend = request.param
+    if backend != "torch" and not find_spec("triton"):
+        pytest.skip("needs Triton")
+    if (device, backend) == ("cpu", "triton") and torch.cuda.is_available():
+        pytest.skip("Triton's interpreter is off where there is a GPU")
+    if backend == "cute" and not (find_spec("cutlass") and torch.cuda.get_device_capability()[0] == 9):
+        pytest.skip("needs an SM90 GPU and the syrk extra")
+    with fx.use_backend(backend):
+        yield request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
