@@ -45,9 +45,9 @@ def segment_clip(
 
 def clip_stats(state: State, name: str = "segment_clip") -> dict[str, dict[str, Tensor]]:
     """`{label: {"norm", "coefficient"}}` of the last step, as tensors on the device that later steps leave alone."""
-    if name not in state:
+    if "coefficient" not in state.get(name, ()):
         raise ValueError(
-            f"the state has no stage named {name!r}. Put fx.segment_clip() in the chain, or pass its name=."
+            f"the state has no segment_clip stage named {name!r}. Put fx.segment_clip() in the chain, or pass its name=."
         )
     record = state[name]
     return {

@@ -17,6 +17,8 @@ def partition(transforms: Mapping[str, Transform], labels: Labels) -> Transform:
 
     `labels` is `fn(path, leaf) -> str`, where `leaf` has a shape and dtype but no values, or a prefix tree of strings.
     """
+    if not isinstance(transforms, Mapping) or not all(isinstance(label, str) for label in transforms):
+        raise TypeError(f"transforms is {transforms!r}. Pass a dict from string labels to transforms.")
     branches = tuple((label, _nodes(transform)) for label, transform in transforms.items())
     return Transform((Partition(branches, snapshot(labels)),))
 
@@ -34,7 +36,7 @@ def snapshot(labels: Labels) -> Labels:
 def _nodes(transform: Transform) -> tuple[Node, ...]:
     if not isinstance(transform, Transform):
         raise TypeError(
-            f"{transform!r} is not a transform. Call its constructor, as in fx.muon(3e-4), "
+            f"{transform!r} is not a transform. Pass transforms one by one, each constructed, as in fx.muon(3e-4), "
             "or wrap an (init, update) pair with fx.from_functions()."
         )
     return transform.nodes

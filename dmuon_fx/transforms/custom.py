@@ -30,6 +30,11 @@ def elementwise(
     slots = dict(state) if isinstance(state, Mapping) else dict.fromkeys([state] if isinstance(state, str) else state)
     if "count" in slots:
         raise ValueError("the state name 'count' is taken. Read leaf.count, or choose another name.")
+    for slot, dtype in slots.items():
+        if dtype not in (None, torch.float16, torch.bfloat16, torch.float32, torch.float64):
+            raise ValueError(
+                f"state[{slot!r}] is {dtype!r}. Give a floating-point dtype or None; state starts at zero."
+            )
     options = {key: value for key, value in keywords.items() if value is None or isinstance(value, bool | str)}
     hyper = {key: check_hyper(key, value) for key, value in keywords.items() if key not in options}
     stage = Elementwise(
@@ -68,4 +73,6 @@ def from_functions(
 
 
 def _name(name: str | None, fn: Callable[..., Any]) -> str:
+    if not callable(fn):
+        raise TypeError(f"{fn!r} is not callable. Pass the stage's function first.")
     return name or getattr(fn, "__name__", type(fn).__name__).strip("<>")

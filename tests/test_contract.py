@@ -1,0 +1,175 @@
+"""Every public transform keeps the contract and computes its formula."""
+
+import inspect
+
+import optree
+import oracle
+import pytest
+import torch
+from trees import random_like
+
+import dmuon_fx as fx
+from examples.lion import lion
+
+MATRICES = {"wide": (5, 9), "tall": (12, 4)}
+MODEL = {**MATRICES, "bias": (7,), "embed": (6, 3)}
+
+
+def each(make):
+    """The oracle of a whole tree, from `make(path)`, which gives one leaf's `step(grad, param)`."""
+    steps = {path: make(path) for path in MODEL}
+    return lambda grads, params: {path: steps[path](grad, params[path]) for path, grad in grads.items()}
+
+
+def stateless(formula):
+    return lambda: each(lambda _: formula)
+
+
+def clipped(grads, params):
+    segments = [[path for path in grads if (path in MATRICES) == hidden] for hidden in (True, False)]
+    return {
+        path: grads[path] * oracle.clip_coefficient([grads[other] for other in paths], 1.0)
+        for paths in segments
+        for path in paths
+    }
+
+
+def whole_model():
+    return each(
+        lambda path: (
+            oracle.muon(0.1, fx.HALLEY, weight_decay=0.2)
+            if path in MATRICES
+            else oracle.adamw(0.1, weight_decay=0.0 if path == "bias" else 0.2)
+        )
+    )
+
+
+def clipped_whole_model():
+    step = whole_model()
+    return lambda grads, params: step(clipped(grads, params), params)
+
+
+def lion_oracle(_):
+    m = 0.0
+
+    def step(grad, param):
+        nonlocal m
+        direction, m = (0.9 * m + 0.1 * grad).sign(), 0.99 * m + 0.01 * grad
+        return -0.1 * (direction + 0.2 * param)
+
+    return step
+
+
+def running_sum(updates, state, params):
+    total = optree.tree_map(torch.add, updates, state)
+    return total, total
+
+
+# name: (transform, the shapes it is tried on, a function that makes its oracle)
+CASES = {
+    "segment_clip": (fx.segment_clip(1.0), MODEL, lambda: clipped),
+    "skip_nonfinite": (fx.skip_nonfinite(), MODEL, stateless(lambda g, p: g)),
+    "momentum": (fx.momentum(0.9), MODEL, lambda: each(lambda _: oracle.momentum(0.9))),
+    "scale_by_adam": (fx.scale_by_adam((0.8, 0.9)), MODEL, lambda: each(lambda _: oracle.adam((0.8, 0.9)))),
+    "scale_by_shape": (fx.scale_by_shape("spectral"), MATRICES, stateless(lambda g, p: g * (len(g) / len(g.T)) ** 0.5)),
+    "add_decayed_weights": (fx.add_decayed_weights(0.2), MODEL, stateless(lambda g, p: g + 0.2 * p)),
+    "scale_by_lr": (fx.scale_by_lr(0.1), MODEL, stateless(lambda g, p: -0.1 * g)),
+    "newton_schulz": (fx.newton_schulz(), MATRICES, stateless(lambda g, p: oracle.polar(g, fx.HALLEY))),
+    "muon_update": (
+        fx.muon_update(0.1, schedule=fx.POLAR_EXPRESS, weight_decay=0.2),
+        MATRICES,
+        lambda: each(lambda _: oracle.muon(0.1, fx.POLAR_EXPRESS, weight_decay=0.2)),
+    ),
+    "adamw_update": (fx.adamw_update(0.1), MODEL, lambda: each(lambda _: oracle.adamw(0.1))),
+    "muon": (fx.muon(0.1, weight_decay=0.2), MODEL, whole_model),
+    "chain": (fx.chain(fx.segment_clip(1.0), fx.muon(0.1, weight_decay=0.2)), MODEL, clipped_whole_model),
+    "partition": (
+        fx.partition({"muon": fx.momentum(), "adamw": fx.freeze()}, fx.muon_labels),
+        MODEL,
+        lambda: each(lambda path: oracle.momentum() if path in MATRICES else lambda g, p: 0 * g),
+    ),
+    "freeze": (fx.freeze(), MODEL, stateless(lambda g, p: 0 * g)),
+    "elementwise": (lion(0.1, weight_decay=0.2), MODEL, lambda: each(lion_oracle)),
+    "normwise": (fx.normwise(lambda norms: 1 / (norms + 1)), MODEL, stateless(lambda g, p: g / (g.norm() + 1))),
+    "matrixwise": (
+        fx.matrixwise(lambda x: x - x.mean(-1, keepdim=True)),
+        MATRICES,
+        stateless(lambda g, p: g - g.mean(1)[:, None]),
+    ),
+    "from_functions": (
+        fx.from_functions(lambda params: optree.tree_map(torch.zeros_like, params), running_sum),
+        MODEL,
+        lambda: each(lambda _: oracle.momentum(1.0, nesterov=False)),
+    ),
+}
+
+
+def random_params(shapes, device="cpu", dtype=torch.float32):
+    return {path: torch.randn(shape, dtype=dtype).to(device) for path, shape in shapes.items()}
+
+
+def worst_error(name, device, dtype):
+    """Over three steps and all leaves."""
+    tx, shapes, make_oracle = CASES[name]
+    params = random_params(shapes, device, dtype)
+    state, expect, errors = tx.init(params), make_oracle(), []
+    for _ in range(3):
+        grads = random_params(shapes, device, dtype)
+        expected = expect(*optree.tree_map(lambda x: x.cpu().double(), (grads, params)))
+        updates, state = tx.update(grads, state, params)
+        errors += [oracle.error(updates[path], expected[path]) for path in shapes]
+        params = fx.apply_updates(params, updates)
+    return max(errors)
+
+
+def test_every_public_transform_has_a_case():
+    functions = inspect.getmembers(fx, inspect.isfunction)
+    assert {name for name, fn in functions if inspect.signature(fn).return_annotation is fx.Transform} == set(CASES)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_transform_keeps_the_contract(name, target):
+    tx, shapes, _ = CASES[name]
+    fx.testing.check_transform(tx, random_params(shapes, target.device), differentiable=target.backend == "torch")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_float64_equals_the_oracle(name):
+    assert worst_error(name, "cpu", torch.float64) < 1e-9
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("name", CASES)
+def test_float32_equals_the_oracle_on_every_backend(name, target):
+    orthogonalizes = "newton_schulz" in repr(CASES[name][0])
+    assert worst_error(name, target.device, torch.float32) < (target.tolerance if orthogonalizes else 1e-5)
+
+
+def stateless_functions(fn):
+    return fx.from_functions(lambda _: {}, lambda updates, state, _: (optree.tree_map(fn, updates), state))
+
+
+class WrongDerivative(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: 2 * x)
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = jvp = staticmethod(lambda ctx, x: x)
+
+
+@pytest.mark.parametrize(
+    ("claim", "fn"),
+    [
+        ("changes none of its arguments", lambda x: x.mul_(2)),
+        ("same result twice", random_like),
+        ("float32 matches float64", lambda x: (x + 1e6) - 1e6),
+        ("match finite differences", WrongDerivative.apply),
+        ("finite at zero gradients", lambda x: x.square().sum().sqrt() * x),
+    ],
+)
+def test_check_transform_catches_a_broken_transform(claim, fn):
+    with pytest.raises(AssertionError, match=claim):
+        fx.testing.check_transform(stateless_functions(fn))
+
+
+def test_check_transform_can_leave_out_derivatives():
+    fx.testing.check_transform(stateless_functions(WrongDerivative.apply), differentiable=False)

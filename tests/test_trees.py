@@ -1,0 +1,83 @@
+"""Pytrees, paths and the state's layout."""
+
+import random
+from collections import OrderedDict, namedtuple
+
+import optree
+import oracle
+import pytest
+import torch
+from trees import assert_identical, first_update, random_like
+
+import dmuon_fx as fx
+
+Pair = namedtuple("Pair", "left right")
+RECIPE = fx.chain(fx.segment_clip(1.0), fx.muon(0.1, weight_decay=0.1))
+
+
+def random_tree(pick, depth=3):
+    if depth == 0 or pick.random() < 0.2:
+        return torch.randn([pick.randint(1, 4) for _ in range(pick.randint(0, 2))], dtype=torch.float64)
+    a, b = random_tree(pick, depth - 1), random_tree(pick, depth - 1)
+    return pick.choice([[a, None, b], (a, b), {"z": a, "y": b}, {7: a, 3: b}, OrderedDict(z=a, y=b), Pair(a, b)])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_tree_moves_as_the_list_of_its_leaves(seed):
+    params = random_tree(random.Random(seed))
+    grads = random_like(params)
+    updates = first_update(RECIPE, grads, params)
+    assert optree.tree_structure(updates) == optree.tree_structure(params)
+    flat = first_update(RECIPE, optree.tree_leaves(grads), optree.tree_leaves(params))
+    assert max(map(oracle.error, optree.tree_leaves(updates), flat)) < 1e-12
+
+
+def test_leaves_are_matched_by_path_not_by_order_or_container():
+    params = OrderedDict([("z.weight", torch.tensor(1.0)), ("a.weight", torch.tensor(2.0))])
+    grads = {"a": {"weight": torch.tensor(10.0)}, "z": {"weight": torch.tensor(20.0)}}
+    moved = fx.apply_updates(params, first_update(fx.add_decayed_weights(1.0), grads, params))
+    assert list(moved.items()) == [("z.weight", 22), ("a.weight", 14)]
+
+
+def test_the_state_is_dicts_of_tensors_keyed_by_stage_and_path():
+    params = {"blocks": [Pair(torch.ones(2, 3, dtype=torch.bfloat16), torch.ones(3))]}
+    state = RECIPE.init(params)
+    assert all(isinstance(x, torch.Tensor) for x in optree.tree_leaves(state, is_leaf=lambda x: type(x) is not dict))
+    assert all(isinstance(key, str) for path in optree.tree_paths(state) for key in path)
+    assert_identical(list(state["momentum"]["m"].values()), [torch.zeros(2, 3)])
+
+
+def test_a_namedtuples_fields_are_its_paths():
+    assert set(fx.momentum().init(Pair(torch.ones(1), torch.ones(1)))["momentum"]["m"]) == {"left", "right"}
+
+
+@pytest.mark.parametrize("path", ["module.a.w", "_orig_mod.module.a.w", "a._checkpoint_wrapped_module.w"])
+def test_a_wrapper_does_not_change_the_state(path):
+    assert_identical(RECIPE.init({path: torch.ones(2, 2)}), RECIPE.init({"a.w": torch.ones(2, 2)}))
+
+
+def test_adding_a_stateless_stage_keeps_the_state_valid():
+    params = {"w": torch.randn(3, 4)}
+    state = RECIPE.update(params, RECIPE.init(params), params)[1]
+    longer = fx.chain(fx.elementwise(lambda u, s, leaf: (u + 0, s)), RECIPE)
+    assert_identical(longer.update(params, state, params), RECIPE.update(params, state, params))
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("shapes", [[], [(0,)], [(0, 3), (3, 0), (2, 2)]], ids=str)
+def test_empty_trees_and_leaves_take_a_step(shapes, target):
+    tx = fx.chain(fx.segment_clip(1.0), fx.muon(0.1, labels=lambda _, leaf: "muon" if leaf.ndim == 2 else "adamw"))
+    params = [torch.ones(shape, device=target.device) for shape in shapes]
+    state = tx.init(params)
+    tx.step_(optree.tree_map(torch.ones_like, params), state, params)
+    assert state["count"] == 1
+    assert all((param < 1).all() for param in params)
+
+
+def test_an_update_is_rounded_once():
+    # In bfloat16 this update is 2⁻⁸, a tie that would round back to 1.
+    params, updates = [torch.ones(1, dtype=torch.bfloat16), torch.ones(1)], [torch.tensor([2**-8 + 2**-18]), None]
+    expected = [torch.tensor([1 + 2**-7], dtype=torch.bfloat16), torch.ones(1)]
+    assert_identical(fx.apply_updates(params, updates), expected)
+    fx.apply_updates_(params, updates)
+    assert_identical(params, expected)
