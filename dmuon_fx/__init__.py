@@ -1,5 +1,6 @@
 """The Muon optimizer for PyTorch, as pure transforms that compose and fuse."""
 
+from . import testing
 from .core.apply import apply_updates, apply_updates_
 from .core.engines import backend
 from .core.matrices import Batch, Flatten, Rearrange, RowBlocks
@@ -7,15 +8,19 @@ from .core.settings import use_backend, workspace_limit
 from .core.stages import LeafView
 from .core.transform import Transform
 from .kernels.schedules import HALLEY, JORDAN, POLAR_EXPRESS, YOU, Schedule, halley
+from .optimizer.adapter import Optimizer
 from .transforms.adamw import adamw_update, scale_by_adam
+from .transforms.cautious import add_cautious_decay
 from .transforms.clip import clip_stats, segment_clip, skip_nonfinite
 from .transforms.combine import chain, freeze, partition
 from .transforms.custom import elementwise, from_functions, matrixwise, normwise
-from .transforms.labels import muon_labels
+from .transforms.labels import labels_from, muon_labels
 from .transforms.momentum import momentum
 from .transforms.muon import muon, muon_update
 from .transforms.newton_schulz import newton_schulz, orthogonalize
+from .transforms.replicated import replicated_over
 from .transforms.scaling import add_decayed_weights, scale_by_lr, scale_by_shape
+from .transforms.warmup import warmup_cosine, warmup_linear
 
 __all__ = [
     "HALLEY",
@@ -25,11 +30,13 @@ __all__ = [
     "Batch",
     "Flatten",
     "LeafView",
+    "Optimizer",
     "Rearrange",
     "RowBlocks",
     "Schedule",
     "Transform",
     "adamw_update",
+    "add_cautious_decay",
     "add_decayed_weights",
     "apply_updates",
     "apply_updates_",
@@ -40,6 +47,7 @@ __all__ = [
     "freeze",
     "from_functions",
     "halley",
+    "labels_from",
     "matrixwise",
     "momentum",
     "muon",
@@ -49,11 +57,15 @@ __all__ = [
     "normwise",
     "orthogonalize",
     "partition",
+    "replicated_over",
     "scale_by_adam",
     "scale_by_lr",
     "scale_by_shape",
     "segment_clip",
     "skip_nonfinite",
+    "testing",
     "use_backend",
+    "warmup_cosine",
+    "warmup_linear",
     "workspace_limit",
 ]

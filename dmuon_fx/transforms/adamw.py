@@ -8,8 +8,9 @@ from torch import Tensor
 from ..core.hyper import Hyper, Scalar, check_hyper
 from ..core.stages import Elementwise, LeafView
 from ..core.transform import Transform
+from .cautious import add_cautious_decay
 from .combine import chain
-from .momentum import check_state_dtype
+from .momentum import check_state_dtype, round_unbiased
 from .scaling import add_decayed_weights, scale_by_lr
 
 
@@ -19,7 +20,7 @@ def _rates(beta1: Scalar, beta2: Scalar, eps: Scalar) -> dict[str, Scalar]:
 
 
 def _adam(
-    update: Tensor, state: Mapping[str, Tensor], leaf: LeafView, rate1: Tensor, rate2: Tensor, eps: Tensor
+    update: Tensor, state: Mapping[str, Tensor], leaf: LeafView, rate1: Tensor, rate2: Tensor, eps: Tensor, narrow: bool
 ) -> tuple[Tensor, dict[str, Tensor]]:
     def debias(rate: Tensor) -> Tensor:
         """1 / (1 - β^t)."""
@@ -29,7 +30,8 @@ def _adam(
     v = torch.addcmul(state["v"] * (1 - rate2), rate2 * update, update)
     # The root has no derivative at zero; there, the floor makes it flat.
     root = v.clamp_min(torch.finfo(v.dtype).tiny).sqrt()
-    return m * debias(rate1) / torch.addcmul(eps, root, debias(rate2).sqrt()), {"m": m, "v": v}
+    direction = m * debias(rate1) / torch.addcmul(eps, root, debias(rate2).sqrt())
+    return direction, {"m": round_unbiased(m, leaf.count) if narrow else m, "v": v}
 
 
 def scale_by_adam(
@@ -45,7 +47,8 @@ def scale_by_adam(
     hyper = {f"beta{i + 1}": check_hyper(f"betas[{i}]", beta, 0, below=1) for i, beta in enumerate(betas)}
     hyper["eps"] = check_hyper("eps", eps, 0)
     state = {"m": check_state_dtype(state_dtype), "v": None}
-    return Transform((Elementwise(name=name, rule=_adam, state=state, hyper=hyper, derive=_rates),))
+    options = {"narrow": state_dtype == torch.bfloat16}
+    return Transform((Elementwise(name=name, rule=_adam, state=state, hyper=hyper, options=options, derive=_rates),))
 
 
 def adamw_update(
@@ -55,11 +58,13 @@ def adamw_update(
     eps: Hyper = 1e-8,
     weight_decay: Hyper = 0.01,
     decay_vectors: bool = True,
+    cautious_decay: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """The step of `torch.optim.AdamW`."""
+    decay = add_cautious_decay if cautious_decay else add_decayed_weights
     return chain(
         scale_by_adam(betas, eps, state_dtype=state_dtype),
-        add_decayed_weights(weight_decay, decay_vectors=decay_vectors),
+        decay(weight_decay, decay_vectors=decay_vectors),
         scale_by_lr(lr),
     )

@@ -8,6 +8,7 @@ from ..core.stages import Labels
 from ..core.transform import Transform
 from ..kernels.schedules import HALLEY, ScheduleLike
 from .adamw import adamw_update
+from .cautious import add_cautious_decay
 from .clip import skip_nonfinite
 from .combine import chain, partition
 from .labels import muon_labels
@@ -22,17 +23,19 @@ def muon_update(
     momentum: Hyper = 0.95,
     nesterov: bool = True,
     weight_decay: Hyper = 0.0,
+    cautious_decay: bool = False,
     scale: str | None = "match_rms_adamw",
     schedule: ScheduleLike = HALLEY,
     matrices: Matrices = None,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
     """`-lr (scale · NS(momentum) + weight_decay · param)`, for a tree of matrices."""
+    decay = add_cautious_decay if cautious_decay else add_decayed_weights
     return chain(
         momentum_stage(momentum, nesterov=nesterov, state_dtype=state_dtype),
         newton_schulz(schedule=schedule, matrices=matrices),
         scale_by_shape(scale),
-        add_decayed_weights(weight_decay),
+        decay(weight_decay),
         scale_by_lr(lr),
     )
 
@@ -42,6 +45,7 @@ def muon(
     *,
     adamw_lr: Hyper | None = None,
     weight_decay: Hyper = 0.0,
+    cautious_decay: bool = False,
     labels: Labels = muon_labels,
     momentum: Hyper = 0.95,
     nesterov: bool = True,
@@ -61,6 +65,7 @@ def muon(
         momentum=momentum,
         nesterov=nesterov,
         weight_decay=weight_decay,
+        cautious_decay=cautious_decay,
         scale=scale,
         schedule=schedule,
         matrices=matrices,
@@ -71,6 +76,7 @@ def muon(
         betas=betas,
         eps=eps,
         weight_decay=weight_decay,
+        cautious_decay=cautious_decay,
         decay_vectors=False,
         state_dtype=state_dtype,
     )

@@ -11,6 +11,7 @@ from ..core.matrices import Matrices, check_matrices
 from ..core.stages import Elementwise, LeafView
 from ..core.transform import Transform
 from .custom import elementwise
+from .labels import is_vector
 
 _State = Mapping[str, Tensor]
 
@@ -45,16 +46,22 @@ def scale_by_shape(scale: str | None = "match_rms_adamw", *, matrices: Matrices 
 def _decay(
     update: Tensor, state: _State, leaf: LeafView, weight_decay: Tensor, decay_vectors: bool
 ) -> tuple[Tensor, _State]:
-    if not decay_vectors and sum(size > 1 for size in leaf.shape) < 2:
+    if not decay_vectors and is_vector(leaf.shape):
         return update, state
     return torch.addcmul(update, weight_decay, leaf.param), state
 
 
 def add_decayed_weights(weight_decay: Hyper, *, decay_vectors: bool = True) -> Transform:
     """Add `weight_decay · param`. Without `decay_vectors`, leaves with under two dimensions above 1 are spared."""
+    return decay_stage("add_decayed_weights", _decay, weight_decay, decay_vectors)
+
+
+def decay_stage(
+    name: str, rule: Callable[..., tuple[Tensor, _State]], weight_decay: Hyper, decay_vectors: bool
+) -> Transform:
     stage = Elementwise(
-        name="add_decayed_weights",
-        rule=_decay,
+        name=name,
+        rule=rule,
         hyper={"weight_decay": check_hyper("weight_decay", weight_decay, 0, below=math.inf)},
         options={"decay_vectors": decay_vectors},
         idle_at_zero="weight_decay",
