@@ -6,12 +6,16 @@ from operator import attrgetter
 from typing import Any
 
 import optree
+import torch
 
+from ..sharding import dtensor
+from ..sharding.team import world
 from .plan import Call, Plan
-from .planner import make_plan
+from .planner import make_plan, with_replicas
 from .recent import Recent
+from .shards import Shards
 from .stages import Node
-from .state import locate_slots
+from .state import check_placements, locate_slots
 from .tree import check_untied, describe, leaf_paths, match
 
 Flat = tuple[list[Any], optree.PyTreeSpec]
@@ -31,38 +35,68 @@ class Binding:
     """The position of each stage that reads parameters, with the path of one leaf where it does."""
     programs: Recent[Any] = field(default_factory=lambda: Recent(4))
     """What the kernel engine has prepared for this plan."""
+    shards: Shards | None = None
 
 
 _bindings: Recent[Binding] = Recent(32)
+_shared_plans: Recent[Plan] = Recent(4)
 
 
 def bind(nodes: tuple[Node, ...], grads: Flat, state: Flat, params: Flat | None) -> Binding:
-    key = (nodes, *(tree and (tree[1], signature(tree[0])) for tree in (grads, state, params)))
+    frozen = params and type(None) in set(map(type, grads[0])) and list(map(_is_frozen, params[0]))
+    key = (nodes, frozen, *(tree and (tree[1], signature(tree[0])) for tree in (grads, state, params)))
     return _bindings.get(key, lambda: _bind(nodes, grads, state, params))
 
 
 def signature(values: Sequence[Any]) -> list[Any]:
+    if dtensor.any_dtensor(values):
+        # Meshes compare equal across a restart of the process group.
+        return [world(), *(dtensor.metadata(x) if hasattr(x, "_spec") else _describe(x) for x in values)]
     try:
         return list(map(_metadata, values))
     except AttributeError:
-        return [_metadata(value) if hasattr(value, "layout") else type(value) for value in values]
+        return list(map(_describe, values))
+
+
+def _describe(value: Any) -> Any:
+    return _metadata(value) if hasattr(value, "layout") else type(value)
+
+
+def _is_frozen(param: Any) -> bool:
+    return isinstance(param, torch.nn.Parameter) and not param.requires_grad
 
 
 def _bind(nodes: tuple[Node, ...], grads: Flat, state: Flat, params: Flat | None) -> Binding:
     like, tree = params or grads
     paths = leaf_paths(tree)
-    leaves = describe("params" if params else "grads", paths, like)
+    leaves = with_replicas(nodes, describe("params" if params else "grads", paths, like))
     if params:
         check_untied(paths, like)
     grad_of = match("grads", leaf_paths(grads[1]), grads[0], paths, like)
     kept = [i for i, value in enumerate(like) if value is not None]
     absent = {leaf.index for leaf, i in zip(leaves, kept, strict=True) if grads[0][grad_of[i]] is None}
-    plan = make_plan(nodes, leaves, tree, absent)
     unseen = set() if params else {path for path, value in zip(paths, like, strict=True) if value is None}
+    if any(leaf.layout for leaf in leaves):
+        if unseen:
+            raise ValueError(
+                f"grads leaf {min(unseen)!r} is None, and other ranks may hold a gradient for it, so the plan must "
+                "come from the parameters. Call tx.update(grads, state, params)."
+            )
+        # Every rank needs the same plan, and only a frozen parameter is known to lack a gradient on all of them.
+        absent = {i for i in absent if _is_frozen(like[kept[i]])}
+        plan = _shared_plans.get((nodes, leaves, tree, absent, world()), lambda: make_plan(nodes, leaves, tree, absent))
+    else:
+        plan = make_plan(nodes, leaves, tree, absent)
     if not params:
         _check_runs_without_params(plan, state[1], unseen)
     readers = {use.position: run.leaf.path for run in plan.runs for use in run.before + run.after if use.reads_param}
-    return Binding(plan, [grad_of[i] for i in kept], kept, locate_slots(plan, state[1], state[0], unseen), readers)
+    grad_of, slot_of = [grad_of[i] for i in kept], locate_slots(plan, state[1], state[0], unseen)
+    shards = None
+    if plan.teams or dtensor.any_dtensor([*like, *state[0]]):
+        slots, tensors = [state[0][i] for i in slot_of], [like[i] for i in kept]
+        check_placements(plan, slots, tensors)
+        shards = Shards(plan, [grads[0][i] for i in grad_of], tensors, slots)
+    return Binding(plan, grad_of, kept, slot_of, readers, shards=shards)
 
 
 def _check_runs_without_params(plan: Plan, state: optree.PyTreeSpec, unseen: set[str]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..sharding.dtensor import unwrap, wrap
 from .binding import Binding, Flat, bind, missing_params
 from .engines import engine_for
 from .execute import execute
@@ -25,6 +26,8 @@ def update(
     flat_grads, flat_state = flatten(grads), flatten(state)
     flat_params = None if params is None else flatten(params)
     binding, step = _run(nodes, stages, flat_grads, flat_state, flat_params, in_place=False)
+    if step.shards and any(step.shards.params):
+        step.updates, step.state = wrap(step.updates, step.shards.updates), wrap(step.state, step.shards.state)
     return _rebuild(flat_grads, binding.grads, step.updates), _rebuild(flat_state, binding.slots, step.state)
 
 
@@ -43,7 +46,15 @@ def _run(
         _check_idle(stages, binding.param_readers, hyper)
     plain = is_plain(chain(updates, slots, *(values.values() for values in hyper)))
     leaves = None if params is None else [params[0][i] for i in binding.params]
-    step = Step(binding.plan, in_place, plain, updates, leaves, slots, hyper)
+    if shards := binding.shards:
+        if not plain:
+            raise RuntimeError(
+                "a sharded step cannot be differentiated, batched or traced. "
+                "Call it outside torch.func and torch.compile, on gradients that do not require grad."
+            )
+        with torch.no_grad():
+            updates, slots, leaves = shards.local_grads(updates), unwrap(slots), leaves and unwrap(leaves)
+    step = Step(binding.plan, in_place, plain, updates, leaves, slots, hyper, shards=shards)
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled() and not plain):
             execute(step, engine_for(step, binding))

@@ -1,12 +1,13 @@
 """The engine that runs a plan as torch operations: on the CPU, and under torch.func, autograd or tracing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from .execute import as_tensor
-from .plan import ElementwiseUse, Run, Sweep
+from .hyper import as_tensor
+from .matrices import Slab
+from .plan import ElementwiseUse, MatrixwiseUse, Run, Sweep
 from .settings import current_workspace_limit
 from .stages import LeafView
 from .step import Step
@@ -33,27 +34,34 @@ class EagerEngine:
     def sweep(self, sweep: Sweep) -> None:
         for run in sweep.runs:
             if not run.matrix:
-                self._finish(run, self._start(run))
+                self.finish(run, self.start(run))
         for runs in _buckets([run for run in sweep.runs if run.matrix]):
-            for run, update in zip(runs, _on_matrices(runs, [self._start(run) for run in runs]), strict=True):
-                self._finish(run, update)
+            updates = {run.leaf.index: self.start(run) for run in runs}
+            slabs = [(run, slab) for run in runs if run.matrix for slab in run.matrix.slabs]
+            rows = [updates[run.leaf.index][slab.start : slab.stop] for run, slab in slabs]
+            results = dict(map_matrices(slabs, rows.__getitem__, current_workspace_limit()))
+            each = len(slabs) // len(runs)
+            for i, run in enumerate(runs):
+                self.finish(run, _join([results[i * each + j] for j in range(each)]))
 
-    def _start(self, run: Run) -> Tensor:
+    def start(self, run: Run) -> Tensor:
+        """The update as the run's matrixwise stage gets it."""
         update = self.step.update_of(run.leaf).to(run.leaf.work_dtype)
         if run.scale:
             position, segment = run.scale
             update = update * self.step.scales[position][segment].to(update.device, update.dtype)
         return self._apply_rules(run.before, run.leaf, update)
 
-    def _finish(self, run: Run, update: Tensor) -> None:
-        step = self.step
+    def finish(self, run: Run, update: Tensor) -> None:
+        """Takes the matrixwise stage's result to the end of the run."""
+        step, index = self.step, run.leaf.index
         update = self._apply_rules(run.after, run.leaf, update)
         if run.final and step.in_place:
             assert step.params is not None
             step.wrote = True
-            step.params[run.leaf.index].add_(step.gate(update, 0.0))
+            step.params[index].add_(step.gate(update, 0.0, index))
         else:
-            step.updates[run.leaf.index] = step.gate(update, 0.0) if run.final else update
+            step.updates[index] = step.gate(update, 0.0, index) if run.final else update
 
     def _apply_rules(self, uses: Sequence[ElementwiseUse], leaf: Leaf, update: Tensor) -> Tensor:
         step, dtype = self.step, leaf.work_dtype
@@ -74,9 +82,10 @@ class EagerEngine:
                 )
             update = _join([result[0] for result in results]).to(dtype)
             for name, slot in use.slots.items():
-                step.store(slot, _join([result[1][name] for result in results]))
+                value = _join([result[1][name] for result in results])
+                step.store(slot, value.clone() if not step.in_place and use.aliases(name) else value, leaf=leaf.index)
             if use.count_slot is not None:
-                step.store(use.count_slot, step.state[use.count_slot] + 1)
+                step.store(use.count_slot, step.state[use.count_slot] + 1, leaf=leaf.index)
         return update
 
     def _hyper(self, use: ElementwiseUse, leaf: Leaf) -> dict[str, Tensor]:
@@ -99,23 +108,25 @@ def _buckets(runs: Sequence[Run]) -> Iterator[list[Run]]:
         alike.setdefault((run.matrix.position, run.matrix.slabs, run.leaf.work_dtype, run.leaf.device), []).append(run)
     for group in alike.values():
         leaf = group[0].leaf
-        size = max(1, current_workspace_limit() // (_COPIES * leaf.shape.numel() * leaf.work_dtype.itemsize))
+        size = max(1, current_workspace_limit() // (_COPIES * leaf.local_shape.numel() * leaf.work_dtype.itemsize))
         yield from (group[i : i + size] for i in range(0, len(group), size))
 
 
-def _on_matrices(runs: Sequence[Run], updates: Sequence[Tensor]) -> list[Tensor]:
-    uses = [run.matrix for run in runs if run.matrix]
-    stage = uses[0].stage
-    results: list[list[Tensor]] = [[] for _ in runs]
-    for slab in uses[0].slabs:
-        sources = [update[slab.start : slab.stop] for update in updates]
-        batch = torch.cat([use.reading.read(source, slab) for use, source in zip(uses, sources, strict=True)])
-        output = stage.fn(batch)
-        if not isinstance(output, Tensor) or output.shape != batch.shape:
-            raise ValueError(
-                f"matrixwise stage {stage.name!r}, on leaf {runs[0].leaf.path!r}, must return a tensor of its "
-                f"input's shape {tuple(batch.shape)}."
-            )
-        for parts, use, source, matrices in zip(results, uses, sources, output.split(slab.count), strict=True):
-            parts.append(use.reading.write(matrices.to(batch.dtype), source.shape))
-    return [_join(parts) for parts in results]
+def map_matrices(
+    slabs: Sequence[tuple[Run, Slab]], values_of: Callable[[int], Tensor], limit: int
+) -> Iterator[tuple[int, Tensor]]:
+    """Each slab's place in `slabs` and its matrixwise result. Like matrices go in batches that fit `limit` bytes."""
+    alike: dict[tuple[object, ...], list[tuple[int, Leaf, MatrixwiseUse, Slab]]] = {}
+    for i, (run, slab) in enumerate(slabs):
+        assert run.matrix
+        kind = (run.matrix.position, slab.count, slab.rows, slab.cols, run.leaf.work_dtype, run.leaf.device)
+        alike.setdefault(kind, []).append((i, run.leaf, run.matrix, slab))
+    for group in alike.values():
+        _, first, use, like = group[0]
+        stage = use.stage
+        size = max(1, limit // (_COPIES * like.count * like.rows * like.cols * first.work_dtype.itemsize))
+        for bucket in (group[i : i + size] for i in range(0, len(group), size)):
+            batch = torch.cat([use.reading.read(values_of(i), slab) for i, _, use, slab in bucket])
+            output = stage.checked(stage.fn(batch), batch, first.path).to(batch.dtype)
+            for (i, leaf, use, slab), matrices in zip(bucket, output.split(like.count), strict=True):
+                yield i, use.reading.write(matrices, torch.Size((slab.stop - slab.start, *leaf.shape[1:])))

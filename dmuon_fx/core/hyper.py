@@ -2,23 +2,45 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from numbers import Real
 from typing import TypeAlias
 
+import torch
 from torch import Tensor
+
+from .modes import is_plain
 
 Scalar: TypeAlias = float | Tensor
 Hyper: TypeAlias = Scalar | Callable[[Tensor], Scalar]
 
 
+@dataclass(frozen=True)
+class _Bounded:
+    """A schedule whose values are held to its hyperparameter's bounds."""
+
+    schedule: Callable[[Tensor], Scalar]
+    name: str
+    low: float
+    below: float | None
+
+    def __call__(self, count: Tensor) -> Scalar:
+        value = check_hyper(f"the schedule for {self.name}", self.schedule(count), self.low, self.below)
+        assert not callable(value)
+        return value
+
+
 def check_hyper(name: str, value: Hyper, low: float = -math.inf, below: float | None = None) -> Hyper:
-    """`value` in its plain form. Only numbers are held to the bounds: reading a tensor would wait for its device."""
+    """`value` in its plain form. A tensor is held to the bounds only if reading it waits for no device."""
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise ValueError(f"{name} has shape {tuple(value.shape)}. Pass a 0-d tensor; to try many values, use vmap.")
+        if type(value) is Tensor and value.is_cpu and is_plain([value]):
+            check_hyper(name, value.item(), low, below)
         return value
     if callable(value):
-        return value
+        # A recipe and its parts may both check one value.
+        return value if isinstance(value, _Bounded) else _Bounded(value, name, low, below)
     if not isinstance(value, Real):
         raise TypeError(f"{name} is {value!r}. Pass a number, a 0-d tensor or a function of the step.")
     number = float(value)
@@ -33,3 +55,9 @@ def resolve(name: str, value: Hyper, count: Tensor) -> Scalar:
         value = check_hyper(f"the schedule for {name}", value(count))
     assert not callable(value)
     return value.reshape(()) if isinstance(value, Tensor) and value.ndim else value
+
+
+def as_tensor(value: Scalar, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.to(device, dtype, non_blocking=device.type != "cpu")
+    return torch.full((), value, dtype=dtype, device=device)

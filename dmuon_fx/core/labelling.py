@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import optree
+
 from .stages import Labels
 from .tree import Leaf, flatten, leaf_paths
 
@@ -22,6 +24,19 @@ def label_leaves(labels: Labels, leaves: Sequence[Leaf]) -> list[str]:
                 "fn(path, leaf) or from a tree of strings that is a prefix of the parameters' tree."
             )
     return found
+
+
+def check_labels_match(labels: Labels, tree: optree.PyTreeSpec) -> None:
+    """Against the whole tree: inside a partition, a tree of labels may rightly cover other branches' leaves."""
+    if isinstance(labels, str) or callable(labels):
+        return
+    paths = leaf_paths(tree)
+    prefixes = {".".join(parts[:i]) for parts in (path.split(".") for path in paths) for i in range(len(parts) + 1)}
+    for prefix in sorted(set(leaf_paths(flatten(labels)[1])) - prefixes):
+        raise ValueError(
+            f"the label for {prefix!r} matches no leaf (the tree has paths such as {list(paths[:3])}). "
+            "Correct it or remove it."
+        )
 
 
 def _longest_prefix(by_prefix: dict[str, object], path: str) -> object:

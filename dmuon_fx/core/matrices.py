@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import accumulate, pairwise
+from numbers import Integral
 from typing import TypeAlias
 
 import einops
@@ -80,9 +81,9 @@ class RowBlocks(Reading):
     sizes: tuple[int, ...]
 
     def __init__(self, *sizes: int) -> None:
-        if not sizes or not all(isinstance(size, int) and size > 0 for size in sizes):
+        if not sizes or not all(isinstance(size, Integral) and size > 0 for size in sizes):
             raise ValueError(f"RowBlocks takes positive row counts, as in RowBlocks(2048, 512, 512), not {sizes}.")
-        object.__setattr__(self, "sizes", sizes)
+        object.__setattr__(self, "sizes", tuple(map(int, sizes)))
 
     def slabs(self, shape: torch.Size) -> list[Slab]:
         if sum(self.sizes) != shape[0]:

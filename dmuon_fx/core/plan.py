@@ -1,15 +1,18 @@
 """What a step will do, as data. A plan depends on a chain's structure and a tree's metadata, never on values."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
+import numpy as np
 import optree
 import torch
 from torch import Tensor
 
 from ..kernels.formula import Formula
+from ..sharding.team import Team
 from .matrices import Reading, Slab
+from .recent import Recent
 from .stages import Elementwise, Matrixwise, Normwise, Opaque
 from .tree import Leaf
 
@@ -31,7 +34,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Part:
-    """`leaf[start:stop]`, over which a rule has one formula."""
+    """Rows `start:stop` of the leaf's local tensor, over which a rule has one formula. A shard may have none."""
 
     start: int
     stop: int
@@ -53,6 +56,14 @@ class ElementwiseUse:
     def reads_param(self) -> bool:
         return any("param" in part.formula.inputs for part in self.parts)
 
+    def aliases(self, name: str) -> bool:
+        """Whether the rule may return as this state a tensor that it was given, or also returns as something else."""
+        formula = self.parts[0].formula
+        views = {op.result: op.args[0] for op in formula.ops if op.name in ("alias", "detach")}
+        outputs = [views.get(value.name, value) for value in formula.outputs.values()]
+        value = formula.outputs[f"state.{name}"]
+        return value.name in formula.inputs or value.name in views or outputs.count(value) > 1
+
 
 @dataclass(frozen=True)
 class MatrixwiseUse:
@@ -62,6 +73,11 @@ class MatrixwiseUse:
     stage: Matrixwise
     reading: Reading
     slabs: tuple[Slab, ...]
+    """Those that lie whole on this rank and on no other, in rows of the local tensor."""
+    travelling: tuple[Slab, ...] = ()
+    """Those that several ranks hold, in rows of the whole leaf. They are the same on every rank."""
+    global_slabs: tuple[Slab, ...] = ()
+    """How the whole leaf is read."""
 
 
 @dataclass(frozen=True)
@@ -77,12 +93,38 @@ class Run:
     final: bool = False
     """The result is the chain's, not a later phase's input."""
 
+    @property
+    def travels(self) -> bool:
+        return bool(self.matrix and self.matrix.travelling)
+
 
 @dataclass(frozen=True, eq=False)
 class Sweep:
     """Runs on distinct leaves, in any order."""
 
     runs: tuple[Run, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A travelling slab and the rank that computes on it."""
+
+    run: Run
+    slab: Slab
+    owner: int
+    """A place in the team of the leaf's layout."""
+    held: np.ndarray
+    """How many of the slab's elements each of that team holds."""
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    """Runs on distinct leaves whose matrices travel. Every rank has the same jobs in the same order."""
+
+    runs: tuple[Run, ...]
+    jobs: tuple[Job, ...]
+    rounds: Recent[Any] = field(default_factory=lambda: Recent(4))
+    """By workspace limit."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,14 +155,14 @@ class Call:
     state_tree: optree.PyTreeSpec
 
 
-Phase: TypeAlias = Sweep | Measure | Call
+Phase: TypeAlias = Sweep | Exchange | Measure | Call
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
     leaves: tuple[Leaf, ...]
     active: tuple[Leaf, ...]
-    """The leaves that have a gradient."""
+    """The leaves that have a gradient, or may have one on another rank."""
     frozen: tuple[Leaf, ...]
     routes: tuple[tuple[int, ...], ...]
     """For each leaf, the positions of the stages that it passes."""
@@ -129,6 +171,10 @@ class Plan:
     guarded: bool
     device: torch.device
     """Where the counters and norms live."""
+    teams: tuple[Team, ...] = ()
+    """A sum over each in turn reaches every rank that takes part. Empty if this rank steps alone."""
+    flops: Mapping[Team, np.ndarray] = field(default_factory=dict)
+    """Each rank's work on the matrices of leaves that have a layout."""
 
     @property
     def measures_raw(self) -> bool:
@@ -136,4 +182,4 @@ class Plan:
 
     @property
     def runs(self) -> list[Run]:
-        return [run for phase in self.phases if isinstance(phase, Sweep) for run in phase.runs]
+        return [run for phase in self.phases if isinstance(phase, Sweep | Exchange) for run in phase.runs]

@@ -1,17 +1,34 @@
 """Walks a chain over a tree's leaves and merges its stages into as few passes as their kinds allow."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 
+import numpy as np
 import optree
 import torch
 
+from ..sharding.layout import Layout
+from ..sharding.team import Team, covering
 from .compensation import COMPENSATION
-from .labelling import label_leaves
-from .matrices import check_globs_match, reading_for
-from .plan import Call, ElementwiseUse, MatrixwiseUse, Measure, Part, Phase, Plan, Run, Slot, Sweep
-from .stages import Elementwise, Freeze, Guard, Matrixwise, Node, Normwise, Opaque, Partition, Stage, flat_stages
+from .labelling import check_labels_match, label_leaves
+from .matrices import Slab, check_globs_match, reading_for
+from .owners import Census
+from .plan import Call, ElementwiseUse, Exchange, MatrixwiseUse, Measure, Part, Phase, Plan, Run, Slot, Sweep
+from .stages import (
+    Elementwise,
+    Freeze,
+    Guard,
+    Matrixwise,
+    Node,
+    Normwise,
+    Opaque,
+    Partition,
+    Replicas,
+    Stage,
+    flat_stages,
+)
 from .state import counter_slots
 from .trace import Trace, in_plain_torch, trace
 from .tree import Leaf, leaf_paths, work_dtype
@@ -21,13 +38,28 @@ def make_plan(
     nodes: tuple[Node, ...], leaves: Sequence[Leaf], tree: optree.PyTreeSpec, absent: Collection[int] = ()
 ) -> Plan:
     """Plan `nodes` over `leaves`, of which the `absent` ones have state but no gradient."""
+    leaves = with_replicas(nodes, leaves)
     return in_plain_torch(lambda: _Planner(leaves, tree, absent).plan(nodes))
+
+
+def with_replicas(nodes: tuple[Node, ...], leaves: Sequence[Leaf]) -> Sequence[Leaf]:
+    """The leaves, with a layout for the plain ones if the chain says who holds copies of them."""
+    teams = {stage.team for stage in flat_stages(nodes) if isinstance(stage, Replicas)}
+    if len(teams) > 1:
+        raise ValueError("the chain calls replicated_over() with several process groups. Keep one.")
+    if not teams or len(team := teams.pop()) == 1:
+        return leaves
+    layouts = {leaf.shape: Layout.replicated(tuple(leaf.shape), team) for leaf in leaves}
+    return [leaf if leaf.layout or leaf.distributed else replace(leaf, layout=layouts[leaf.shape]) for leaf in leaves]
 
 
 class _Planner:
     def __init__(self, leaves: Sequence[Leaf], tree: optree.PyTreeSpec, absent: Collection[int]) -> None:
         self.leaves, self.tree, self.absent = list(leaves), tree, absent
-        self.device = leaves[0].device if leaves else torch.device("cpu")
+        shared = [leaf for leaf in leaves if leaf.layout]
+        self.device = (shared or leaves)[0].device if leaves else torch.device("cpu")
+        self.census = Census()
+        self.flops: dict[Team, np.ndarray] = {}
         self.slots = counter_slots(self.device)
         self.slot_owners = {slot.key[:1]: -1 for slot in self.slots}
         self.phases: list[Phase] = []
@@ -55,6 +87,8 @@ class _Planner:
             phases=tuple(self.phases),
             guarded=any(isinstance(stage, Guard) for stage in flat_stages(nodes)),
             device=self.device,
+            teams=covering(leaf.layout.team for leaf in self.leaves if leaf.layout),
+            flops=self.flops,
         )
 
     def walk(self, nodes: tuple[Node, ...], leaves: list[Leaf], positions: Iterator[int]) -> None:
@@ -78,6 +112,7 @@ class _Planner:
                 self.frozen.update(leaf.index for leaf in leaves)
 
     def branch(self, node: Partition, leaves: list[Leaf], positions: Iterator[int]) -> None:
+        check_labels_match(node.labels, self.tree)
         members: dict[str, list[Leaf]] = {label: [] for label, _ in node.branches}
         for leaf, label in zip(leaves, label_leaves(node.labels, leaves), strict=True):
             if label not in members:
@@ -112,10 +147,13 @@ class _Planner:
         spans: list[tuple[int, int, tuple[int, int] | None]] = []
         if stage.matrices is not None:
             earlier = None if stage.matrices else self.matrix_uses.get(leaf.index)
-            slabs = earlier.slabs if earlier else reading_for(leaf, stage.matrices)[1]
+            slabs = earlier.global_slabs if earlier else reading_for(leaf, stage.matrices)[1]
             spans = [(slab.start, slab.stop, (slab.rows, slab.cols)) for slab in slabs] or [(0, 0, (1, 1))]
         spans = spans or [(0, leaf.shape[0] if leaf.shape else 1, None)]
-        return tuple(Part(*span, self.trace(position, stage, leaf, span[2]).formula) for span in spans)
+        return tuple(
+            Part(*leaf.local_rows(start, stop), shape, self.trace(position, stage, leaf, shape).formula)
+            for start, stop, shape in spans
+        )
 
     def trace(self, position: int, stage: Elementwise, leaf: Leaf, matrix_shape: tuple[int, int] | None) -> Trace:
         any_shape = (position, leaf.dtype)
@@ -129,7 +167,10 @@ class _Planner:
         self.flush([leaf for leaf in leaves if self.pending[leaf.index].matrix])
         for leaf in leaves:
             reading, slabs = reading_for(leaf, stage.matrices)
-            use = self.matrix_uses[leaf.index] = MatrixwiseUse(position, stage, reading, tuple(slabs))
+            use = MatrixwiseUse(position, stage, reading, *self.census.divide(leaf.layout, slabs), tuple(slabs))
+            self.matrix_uses[leaf.index] = use
+            if slabs and leaf is leaves[0] and stage.identity is stage.fn:
+                _try_matrixwise(stage, leaf, slabs[0])
             if slabs:
                 self.pending[leaf.index] = replace(self.pending[leaf.index], matrix=use)
             self.transformed.add(leaf.index)
@@ -141,6 +182,7 @@ class _Planner:
         if stage.segments is None:
             leaves, names = list(present), [leaf.path for leaf in present]
         else:
+            check_labels_match(stage.segments, self.tree)
             names = label_leaves(stage.segments, leaves)
         segment = {label: i for i, label in enumerate(dict.fromkeys(names))}
         for leaf, label in zip(leaves, names, strict=True):
@@ -162,6 +204,7 @@ class _Planner:
             for label in segment
         )
         if segment:
+            _try_normwise(stage, len(segment))
             self.phases.append(Measure(position, stage, present, tuple(segment), raw, members.to(self.device), records))
 
     def add_opaque(self, position: int, stage: Opaque, leaves: list[Leaf]) -> None:
@@ -171,7 +214,8 @@ class _Planner:
         if len(leaves) != tree.num_leaves:
             leaves = sorted(leaves, key=lambda leaf: leaf.path)
             tree = optree.tree_structure({leaf.path: 0 for leaf in leaves})
-        values, state_tree = optree.tree_flatten(stage.init(tree.unflatten(leaf.placeholder() for leaf in leaves)))
+        wide = (leaf.placeholder().to(leaf.work_dtype) for leaf in leaves)
+        values, state_tree = optree.tree_flatten(stage.init(tree.unflatten(wide)))
         first = len(self.slots)
         for path, value in zip(leaf_paths(state_tree), map(torch.as_tensor, values), strict=True):
             owners = (leaf for leaf in leaves if value.shape == leaf.shape and f".{path}".endswith(f".{leaf.path}"))
@@ -205,7 +249,37 @@ class _Planner:
         """End these leaves' runs, so that their updates exist in memory."""
         runs = [self.pending[leaf.index] for leaf in self.present(leaves)]
         runs = [replace(run, final=final) for run in runs if final or run != Run(run.leaf)]
-        if runs:
-            self.phases.append(Sweep(tuple(runs)))
+        if local := tuple(_without_foreign_matrices(run) for run in runs if not run.travels):
+            self.phases.append(Sweep(local))
+        jobs, flops = self.census.assign(runs)
+        if jobs:
+            self.phases.append(Exchange(tuple(run for run in runs if run.travels), tuple(jobs)))
+        self.flops |= {team: self.flops.get(team, 0) + load for team, load in flops.items()}
         for leaf in leaves:
             self.pending[leaf.index] = Run(leaf)
+
+
+def _without_foreign_matrices(run: Run) -> Run:
+    """A run whose matrices all lie on other ranks is only elementwise here."""
+    if run.matrix and not run.matrix.slabs:
+        return replace(run, before=run.before + run.after, matrix=None, after=())
+    return run
+
+
+# These two find a result of the wrong shape before a step writes anything. A function that needs values may raise
+# on meta tensors, and is then checked only as it runs.
+
+
+def _try_matrixwise(stage: Matrixwise, leaf: Leaf, slab: Slab) -> None:
+    batch = output = torch.empty(slab.count, slab.rows, slab.cols, dtype=leaf.work_dtype, device="meta")
+    with suppress(Exception):
+        output = stage.fn(batch)
+    stage.checked(output, batch, leaf.path)
+
+
+def _try_normwise(stage: Normwise, segments: int) -> None:
+    norms = scales = torch.empty(segments, dtype=torch.float64, device="meta")
+    if not stage.per_segment:
+        with suppress(Exception):
+            scales = stage.rule(norms, **dict.fromkeys(stage.hyper_names, norms[0]))
+    stage.checked(scales, norms)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.schedules import Schedule
+from ..sharding.team import Team, team_of_group
 from .hyper import Hyper, Scalar
 from .matrices import Reading
 from .tree import PyTree
@@ -77,6 +78,11 @@ class Normwise(Stage):
     records: bool = False
     """Keep each segment's last norm and coefficient in the state."""
 
+    def checked(self, scales: object, norms: Tensor) -> Tensor:
+        if not isinstance(scales, Tensor) or scales.shape not in ((), norms.shape):
+            raise ValueError(f"normwise stage {self.name!r} must return a tensor with a scale for each of its norms.")
+        return scales.expand(norms.shape)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Matrixwise(Stage):
@@ -86,6 +92,14 @@ class Matrixwise(Stage):
     identity: Schedule | Callable[[Tensor], Tensor]
     """What `fn` computes: a schedule, which the kernels can run without `fn`, or else `fn` itself."""
     matrices: Mapping[str, Reading] = field(default_factory=dict)
+
+    def checked(self, output: object, batch: Tensor, path: str) -> Tensor:
+        if not isinstance(output, Tensor) or output.shape != batch.shape:
+            raise ValueError(
+                f"matrixwise stage {self.name!r}, on leaf {path!r}, must return a tensor of its "
+                f"input's shape {tuple(batch.shape)}."
+            )
+        return output
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +118,17 @@ class Guard(Stage):
 @dataclass(frozen=True, kw_only=True)
 class Freeze(Stage):
     """Ends its leaves' way through the chain: their updates are zero."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replicas(Stage):
+    """Anywhere in a chain, says that every rank of a team holds the same plain tensors."""
+
+    team: Team
+
+    @classmethod
+    def over(cls, group: Any) -> "Replicas":
+        return cls(name="replicated_over", team=team_of_group(group))
 
 
 @dataclass(frozen=True)

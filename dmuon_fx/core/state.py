@@ -7,6 +7,7 @@ import optree
 import torch
 from torch import Tensor
 
+from ..sharding.dtensor import placed_alike, spec_of, spell
 from .plan import Call, Plan, Slot
 
 State: TypeAlias = dict[str, Any]
@@ -24,7 +25,8 @@ def initial_state(plan: Plan, params: Sequence[Tensor]) -> State:
     made: dict[int, Tensor] = {}
     for call in plan.phases:
         if isinstance(call, Call):
-            values = optree.tree_leaves(call.stage.init(call.tree.unflatten(params[x.index] for x in call.leaves)))
+            wide = (params[leaf.index].to(leaf.work_dtype) for leaf in call.leaves)
+            values = optree.tree_leaves(call.stage.init(call.tree.unflatten(wide)))
             for i, value in zip(call.slots, values, strict=True):
                 made[i] = torch.as_tensor(value, device=plan.slots[i].device).clone()
     state: State = {}
@@ -67,6 +69,17 @@ def locate_slots(plan: Plan, spec: optree.PyTreeSpec, values: Sequence[Any], uns
         if not (unseen and (key[-1] in unseen or key[-2:-1] in (("norm",), ("coefficient",)))):
             raise ValueError(f"{_spell(key)} belongs to no stage here: the state is from another chain or tree. {_FIX}")
     return [position[slot.key] for slot in plan.slots]
+
+
+def check_placements(plan: Plan, state: Sequence[Tensor], params: Sequence[Tensor]) -> None:
+    opaque = {i for phase in plan.phases if isinstance(phase, Call) for i in phase.slots}
+    for i, (slot, value) in enumerate(zip(plan.slots, state, strict=True)):
+        wanted = None if slot.like is None else spec_of(params[slot.like])
+        if i not in opaque and not placed_alike(spec_of(value), wanted):
+            raise ValueError(
+                f"{_spell(slot.key)} is {spell(spec_of(value))} but should be {spell(wanted)}. Call init() after "
+                "sharding the model, and load a checkpoint into that state with torch.distributed.checkpoint."
+            )
 
 
 def _spell(key: tuple[Any, ...]) -> str:

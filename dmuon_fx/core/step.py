@@ -1,4 +1,4 @@
-"""One call's tensors, flat, as the engines read and write them."""
+"""One call's tensors, flat and local to this rank, as the engines read and write them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .hyper import Scalar
 from .plan import Plan, Sweep
+from .shards import Shards
 from .tree import Leaf
 
 
@@ -31,31 +32,36 @@ class Step:
     """By the position of a normwise stage: a scale for each segment."""
     wrote: bool = False
     """Set before the first write to the caller's tensors."""
+    shards: Shards | None = None
+    """Set if the call has DTensors, or other ranks take part."""
+    live: Tensor | None = None
+    """Bool by leaf, on a rank that lacks some gradient: whether any rank has one, and the step counts."""
 
     def update_of(self, leaf: Leaf) -> Tensor:
         update = self.updates[leaf.index]
         assert update is not None
         return update
 
-    def store(self, slot: int, value: Tensor, gated: bool = True) -> None:
+    def store(self, slot: int, value: Tensor, gated: bool = True, leaf: int | None = None) -> None:
         old = self.state[slot]
         value = value.to(old.dtype)
         if gated:
-            value = self.gate(value, old)
+            value = self.gate(value, old, leaf)
         if self.in_place:
             self.wrote = True
             old.copy_(value)
         else:
             self.state[slot] = value
 
-    def gate(self, taken: Tensor, skipped: Tensor | float) -> Tensor:
-        return taken if self.finite is None else torch.where(self.finite.to(taken.device), taken, skipped)
+    def gate(self, taken: Tensor, skipped: Tensor | float, leaf: int | None = None) -> Tensor:
+        counts = self.finite if self.live is None or leaf is None else self.live[leaf]
+        return taken if counts is None else torch.where(counts.to(taken.device), taken, skipped)
 
 
 class Engine(Protocol):
     """A way to do the two things that touch every element. An engine serves one step."""
 
     def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
-        """A float64 vector over all the plan's leaves: these leaves' squared update norms, and zero elsewhere."""
+        """A float64 vector over all the plan's leaves: these leaves' local squared norms, and zero elsewhere."""
 
     def sweep(self, sweep: Sweep) -> None: ...

@@ -1,6 +1,6 @@
 """Records an elementwise rule as a list of ATen operations, and refuses rules that are not elementwise."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ from .tree import Leaf
 
 T = TypeVar("T")
 
-_SLICE = (2, 3)
+_SLICES = ((2, 3), (5,))
 # Elementwise in effect, though ATen does not tag them so.
 _UNTAGGED = frozenset(
     {"_to_copy", "alias", "detach", "copy", "fill", "zero", "where", "masked_fill", "floor_divide", "rsub"}
@@ -66,7 +66,7 @@ class _Recorder(TorchDispatchMode):
         )
         if name == "_local_scalar_dense":
             raise ValueError(f"{self.where} reads a tensor's value in Python. Use torch.where and tensor arithmetic.")
-        if name.endswith("_") and any(args[0] is tensor for tensor in self.inputs.values()):
+        if name.endswith("_") and any(torch._C._is_alias_of(args[0], tensor) for tensor in self.inputs.values()):
             raise ValueError(f"{self.where} changes its argument in place ({name}). Return new tensors instead.")
         name = name.removesuffix("_")
         on_slice = any(isinstance(arg, Tensor) and arg.ndim for arg in torch.utils._pytree.tree_leaves(args))
@@ -87,23 +87,39 @@ class _Recorder(TorchDispatchMode):
 
 def trace(stage: Elementwise, leaf: Leaf, matrix_shape: tuple[int, int] | None) -> Trace:
     where = f"elementwise stage {stage.name!r}, on leaf {leaf.path!r},"
+    first, second = (_trace_on(size, stage, leaf, matrix_shape, where) for size in _SLICES)
+    if repr(first) != repr(second):  # as text, because a NaN constant does not equal itself
+        raise ValueError(
+            f"{where} depends on the shape of its slice. Read leaf.shape, and make tensors with torch.zeros_like."
+        )
+    return first
 
+
+def _trace_on(
+    size: tuple[int, ...], stage: Elementwise, leaf: Leaf, matrix_shape: tuple[int, int] | None, where: str
+) -> Trace:
     def blank(*shape: int) -> Tensor:
         return torch.empty(shape, dtype=leaf.work_dtype, device="meta")
 
-    state = {slot: blank(*_SLICE) for slot in stage.state}
+    state = {slot: blank(*size) for slot in stage.state}
     hyper = {name: blank() for name in stage.keywords(dict.fromkeys(stage.hyper_names, 0.5))}
-    inputs = {"update": blank(*_SLICE), "param": blank(*_SLICE), "count": blank()}
+    inputs = {"update": blank(*size), "param": blank(*size), "count": blank()}
     inputs |= {f"state.{k}": v for k, v in state.items()} | {f"hyper.{k}": v for k, v in hyper.items()}
     view = _WatchedView(LeafView(inputs["param"], inputs["count"], leaf.shape, leaf.dtype, matrix_shape))
-    with _Recorder(inputs, where) as recorder:
-        result = stage.rule(inputs["update"], dict(state), view, **hyper, **stage.options)
+    try:
+        with _Recorder(inputs, where) as recorder:
+            result = stage.rule(inputs["update"], dict(state), view, **hyper, **stage.options)
+    except (TypeError, RuntimeError, LookupError) as error:
+        raise ValueError(
+            f"{where} failed on a trial slice: {error}. Its form is rule(update, state, leaf, **keywords)."
+        ) from error
 
-    if not (isinstance(result, tuple) and len(result) == 2 and set(result[1]) == set(state)):
+    is_pair = isinstance(result, tuple) and len(result) == 2
+    if not (is_pair and isinstance(result[1], Mapping) and set(result[1]) == set(state)):
         raise ValueError(f"{where} must return (update, state), where state is a dict with the keys {list(state)}.")
     outputs = {"update": result[0]} | {f"state.{slot}": result[1][slot] for slot in state}
     for name, output in outputs.items():
-        if not isinstance(output, Tensor) or output.shape != _SLICE:
+        if not isinstance(output, Tensor) or output.shape != size:
             raise ValueError(f"{where} returns as {name} something other than a tensor of the update's shape.")
     formula = Formula(tuple(recorder.ops), {name: recorder.value(output) for name, output in outputs.items()})
     return Trace(formula, reads_shape=bool(view.read & {"shape", "matrix_shape"}))

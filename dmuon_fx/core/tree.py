@@ -9,6 +9,10 @@ import optree
 import torch
 from torch import Tensor
 
+from ..sharding.dtensor import layout_of, on_same_mesh, spec_of, spell
+from ..sharding.layout import Layout
+from .modes import is_plain
+
 PyTree: TypeAlias = Any
 
 _WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
@@ -24,6 +28,18 @@ class Leaf:
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
+    layout: Layout | None = None
+    """Where it lies among ranks; None if no other rank shares it. `shape` is the whole leaf's."""
+    distributed: bool = False
+    """It is a DTensor, if only on a mesh of one rank."""
+
+    @property
+    def local_shape(self) -> torch.Size:
+        return torch.Size(self.layout.local_shape) if self.layout else self.shape
+
+    def local_rows(self, start: int, stop: int) -> tuple[int, int]:
+        """Where `leaf[start:stop]` lies in this rank's shard."""
+        return self.layout.local_rows(start, stop) if self.layout else (start, stop)
 
     @property
     def work_dtype(self) -> torch.dtype:
@@ -74,19 +90,27 @@ def check_tensor(tree_name: str, path: str, value: object) -> None:
 def describe(tree_name: str, paths: Sequence[str], values: Sequence[Any]) -> list[Leaf]:
     """The tensors among `values`; `Leaf.index` counts those alone."""
     leaves: list[Leaf] = []
+    layouts: dict[Any, Layout | None] = {}
     for path, value in zip(paths, values, strict=True):
         if value is not None:
             check_tensor(tree_name, path, value)
-            leaves.append(Leaf(len(leaves), path, value.shape, value.dtype, value.device))
+            layout = layout_of(f"{tree_name} leaf {path!r}", value, layouts)
+            distributed = spec_of(value) is not None
+            leaves.append(Leaf(len(leaves), path, value.shape, value.dtype, value.device, layout, distributed))
     return leaves
 
 
 def check_untied(paths: Sequence[str], params: Sequence[Any]) -> None:
-    seen: dict[int, str] = {}
+    def identity(param: Tensor) -> object:
+        """`state_dict()` and `detach()` give tied weights two objects over one memory."""
+        in_memory = type(param) in (Tensor, torch.nn.Parameter) and is_plain(()) and param.data_ptr()
+        return (param.device, param.data_ptr(), param.shape, param.stride()) if in_memory else id(param)
+
+    seen: dict[object, str] = {}
     for path, param in zip(paths, params, strict=True):
-        if param is not None and seen.setdefault(id(param), path) != path:
+        if param is not None and (first := seen.setdefault(identity(param), path)) != path:
             raise ValueError(
-                f"params leaves {seen[id(param)]!r} and {path!r} are the same tensor, and whether their gradients "
+                f"params leaves {first!r} and {path!r} are the same tensor, and whether their gradients "
                 "add up cannot be known. Keep one of them, as dict(model.named_parameters()) does."
             )
 
@@ -113,5 +137,10 @@ def match(
             raise ValueError(
                 f"{tree_name} leaf {path!r} is {tuple(value.shape)} on {value.device} but its parameter is "
                 f"{tuple(param.shape)} on {param.device}. Give it the parameter's shape and device."
+            )
+        if not on_same_mesh(spec_of(value), spec_of(param)):
+            raise ValueError(
+                f"{tree_name} leaf {path!r} is {spell(spec_of(value))} but its parameter is {spell(spec_of(param))}. "
+                "Put both on one mesh."
             )
     return [position[path] for path in param_paths]

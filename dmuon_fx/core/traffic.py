@@ -1,0 +1,59 @@
+"""What a sharded step costs, in figures and in words."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..sharding.team import Team
+from .plan import Exchange, Measure, Plan
+from .rounds import rounds_of
+
+
+@dataclass(frozen=True)
+class Traffic:
+    flops: Mapping[Team, np.ndarray]
+    """For each rank, on the matrices that it owns or holds alone."""
+    all_reduces: int
+    """Without those that `Partial` gradients need."""
+    all_to_alls: int
+    bytes_sent: int
+    """By this rank to the others, in all-to-alls."""
+
+
+def traffic(plan: Plan) -> Traffic:
+    rounds = [round for phase in plan.phases if isinstance(phase, Exchange) for round in rounds_of(phase)]
+    sums = 1 + sum(isinstance(phase, Measure) and not phase.raw for phase in plan.phases)
+    sent = sum(
+        (sum(splits) - splits[round.team.me]) * round.dtype.itemsize
+        for round in rounds
+        for splits in (round.splits.sent, round.splits.replied)
+    )
+    return Traffic(plan.flops, sums * len(plan.teams), 2 * len(rounds), sent)
+
+
+def explain_sharding(plan: Plan) -> list[str]:
+    """Lines on owners, balance, collectives and bytes; none if no other rank takes part."""
+    if not plan.teams:
+        return []
+    jobs = [job for phase in plan.phases if isinstance(phase, Exchange) for job in phase.jobs]
+    owners = defaultdict(set)
+    for job in jobs:
+        owners[job.run.leaf.index].add(job.owner)
+    lines = ["owners:"]
+    for leaf in {run.leaf.index: run.leaf for run in plan.runs if run.leaf.layout}.values():
+        assert leaf.layout
+        if ranks := sorted(leaf.layout.team.ranks[owner] for owner in owners[leaf.index]):
+            who = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
+            lines.append(f"  {leaf.path}: {who} (shards: {leaf.layout.shards}, replicas: {leaf.layout.replicas})")
+    if len(lines) == 1:
+        lines = ["owners: no matrix travels"]
+    found = traffic(plan)
+    for team, flops in found.flops.items():
+        lines.append(
+            f"balance: the busiest of {len(team)} ranks does {flops.max() / flops.sum():.1%} of the matrix FLOPs, "
+            f"{flops.max() / flops.mean():.2f}× an even share"
+        )
+    lines.append(f"collectives a step: {found.all_reduces} all-reduce, {found.all_to_alls} all-to-all")
+    return [*lines, f"bytes a step: this rank sends {found.bytes_sent:,}"]
