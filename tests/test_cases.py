@@ -1,12 +1,12 @@
 """Inputs that have broken Muon optimizers. `NS` is the JORDAN schedule with no shape scale, and `D` is diag(3, 4)."""
 
 import optree
-import oracle
 import pytest
 import torch
-from trees import assert_identical, clone, first_update, random_like
 
 import dmuon_fx as fx
+import oracle
+from trees import assert_identical, clone, first_update, random_like
 
 D = torch.diag(torch.tensor([3.0, 4.0]))
 NS_OF_D = torch.diag(torch.tensor([0.722876, 1.119204]))

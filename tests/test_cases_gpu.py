@@ -1,12 +1,12 @@
 """Faults that only a GPU shows."""
 
-import oracle
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
-from trees import assert_identical, clone, first_update, random_like
 
 import dmuon_fx as fx
+import oracle
+from trees import assert_identical, clone, first_update, random_like
 
 pytestmark = pytest.mark.gpu
 

@@ -3,13 +3,13 @@
 import inspect
 
 import optree
-import oracle
 import pytest
 import torch
-from trees import random_like
 
 import dmuon_fx as fx
+import oracle
 from examples.lion import lion
+from trees import random_like
 
 MATRICES = {"wide": (5, 9), "tall": (12, 4)}
 MODEL = {**MATRICES, "bias": (7,), "embed": (6, 3)}
@@ -73,6 +73,7 @@ CASES = {
     "scale_by_adam": (fx.scale_by_adam((0.8, 0.9)), MODEL, lambda: each(lambda _: oracle.adam((0.8, 0.9)))),
     "scale_by_shape": (fx.scale_by_shape("spectral"), MATRICES, stateless(lambda g, p: g * (len(g) / len(g.T)) ** 0.5)),
     "add_decayed_weights": (fx.add_decayed_weights(0.2), MODEL, stateless(lambda g, p: g + 0.2 * p)),
+    "add_cautious_decay": (fx.add_cautious_decay(0.2), MODEL, stateless(lambda g, p: g + 0.2 * p * (g * p >= 0))),
     "scale_by_lr": (fx.scale_by_lr(0.1), MODEL, stateless(lambda g, p: -0.1 * g)),
     "newton_schulz": (fx.newton_schulz(), MATRICES, stateless(lambda g, p: oracle.polar(g, fx.HALLEY))),
     "muon_update": (

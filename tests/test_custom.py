@@ -1,12 +1,12 @@
 """Users' own stages."""
 
 import optree
-import oracle
 import pytest
 import torch
-from trees import clone, first_update
 
 import dmuon_fx as fx
+import oracle
+from trees import clone, first_update
 
 
 @pytest.mark.interpreter

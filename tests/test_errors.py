@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from trees import assert_identical, clone, random_like
 
 import dmuon_fx as fx
+from trees import assert_identical, clone, random_like
 
 TX = fx.chain(fx.segment_clip(1.0), fx.muon(0.1, weight_decay=0.1))
 W = torch.ones(3, 4)

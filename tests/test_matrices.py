@@ -1,11 +1,11 @@
 """`matrices=`: how a leaf is read."""
 
-import oracle
 import pytest
 import torch
-from trees import first_update
 
 import dmuon_fx as fx
+import oracle
+from trees import first_update
 
 
 def move(x):

@@ -2,11 +2,11 @@
 
 import random
 
-import oracle
 import pytest
 import torch
 
 import dmuon_fx as fx
+import oracle
 
 SCHEDULES = [fx.HALLEY, fx.POLAR_EXPRESS, fx.YOU, fx.JORDAN, fx.halley(quintics=3)]
 GRID = torch.logspace(torch.tensor(1.25e-3).log10(), 0, 20_000, dtype=torch.float64)

@@ -3,12 +3,12 @@
 import math
 import random
 
-import oracle
 import pytest
 import torch
-from trees import assert_identical, clone, first_update, random_like
 
 import dmuon_fx as fx
+import oracle
+from trees import assert_identical, clone, first_update, random_like
 
 
 def normal(*shape):

@@ -4,12 +4,12 @@ import random
 from collections import OrderedDict, namedtuple
 
 import optree
-import oracle
 import pytest
 import torch
-from trees import assert_identical, first_update, random_like
 
 import dmuon_fx as fx
+import oracle
+from trees import assert_identical, first_update, random_like
 
 Pair = namedtuple("Pair", "left right")
 RECIPE = fx.chain(fx.segment_clip(1.0), fx.muon(0.1, weight_decay=0.1))

@@ -47,7 +47,7 @@ def clip_stats(state: State, name: str = "segment_clip") -> dict[str, dict[str, 
     """`{label: {"norm", "coefficient"}}` of the last step, as tensors on the device that later steps leave alone."""
     if "coefficient" not in state.get(name, ()):
         raise ValueError(
-            f"the state has no segment_clip stage named {name!r}. Put fx.segment_clip() in the chain, or pass its name=."
+            f"the state has no segment_clip stage named {name!r}. Put fx.segment_clip() in the chain, or pass name=."
         )
     record = state[name]
     return {
