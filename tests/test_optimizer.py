@@ -109,9 +109,10 @@ def test_every_value_of_a_group_is_read_on_every_step(target):
     assert_same(model, hand.model)
 
 
-def test_groups_that_share_a_stage_each_have_their_own_value():
+@pytest.mark.interpreter
+def test_groups_that_share_a_stage_each_have_their_own_value(target):
     directions = fx.partition({"muon": fx.momentum(), "adamw": fx.scale_by_adam()}, fx.muon_labels)
-    model = Net()
+    model = Net().to(target.device)
     opt = fx.Optimizer(model, fx.chain(directions, fx.scale_by_lr(0.1)))
     opt.param_groups[1]["lr"] = 0.01
     apart = {"muon": fx.scale_by_lr(0.1), "adamw": fx.scale_by_lr(0.01)}
@@ -237,6 +238,16 @@ def test_a_frozen_parameter_has_no_state_until_it_thaws_and_keeps_it_when_frozen
         hand.step(tx, seed)
         assert (model.down.weight in opt.state) == (seed >= 2)
     assert_same(model, hand.model)
+
+
+def test_a_tree_of_labels_may_cover_frozen_parameters_and_several_groups():
+    model = Net()
+    model.down.requires_grad_(False)
+    named = list(model.named_parameters())
+    labels = {"embed": "muon", "up": "adamw", "down": "adamw", "head": "muon"}
+    opt = fx.Optimizer([{"params": named[:3]}, {"params": named[3:]}], recipe(labels=labels))
+    train(model, opt, [0])
+    assert list(opt.chain_state["momentum"]["m"]) == ["embed.weight", "head.weight"]
 
 
 def test_frozen_parameters_may_be_of_kinds_that_cannot_be_optimized():
@@ -406,10 +417,12 @@ def test_a_compiled_function_may_call_step():
 
 @pytest.mark.gpu
 def test_a_step_with_a_scheduler_never_waits_for_the_device(target):
+    if target.backend == "torch":
+        pytest.skip("the promise is the kernels'")
     (model, opt), _ = twins(device=target.device)
     scheduler = lr_scheduler.OneCycleLR(opt, 0.01, total_steps=20)
     train(model, opt, range(4))
-    torch.cuda.set_sync_debug_mode("error" if target.backend != "torch" else "default")
+    torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(3):
             opt.step()

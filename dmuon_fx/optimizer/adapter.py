@@ -36,7 +36,7 @@ class Optimizer(torch.optim.Optimizer):
         self.defaults = {key: value for group in self.param_groups[::-1] for key, value in _values(group).items()}
         if "momentum" in self.defaults:
             self.defaults.pop("betas", None)
-        tx.plan({name: p for name, p in self._named() if p.requires_grad})  # so that bad input is refused now
+        tx.plan({name: p if p.requires_grad else None for name, p in self._named()})  # refuses bad input now
 
     @property
     def state(self) -> defaultdict[Tensor, Entry]:  # type: ignore[override]
@@ -127,7 +127,7 @@ class Optimizer(torch.optim.Optimizer):
 def _with_names(params: Any) -> list[tuple[str, Tensor]]:
     if isinstance(params, nn.Module | Mapping):
         params = params.named_parameters() if isinstance(params, nn.Module) else params.items()
-    named = [params] if isinstance(params, Tensor) else list(params)
+    named: list[Any] = [params] if isinstance(params, Tensor) else list(params)
     for pair in named:
         if not (isinstance(pair, tuple) and len(pair) == 2 and isinstance(pair[1], Tensor)):
             raise TypeError(

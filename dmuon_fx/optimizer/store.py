@@ -13,6 +13,7 @@ from ..core.compensation import COMPENSATION
 from ..core.state import State
 from ..core.transform import Transform
 from ..core.tree import flatten, leaf_paths
+from ..sharding.fill import fill_
 from .groups import Branch, Group, GroupedChain
 
 Entry: TypeAlias = dict[str, Any]
@@ -51,7 +52,7 @@ class Store:
 
     def step_(self, groups: Sequence[Group]) -> None:
         layout, state = self._gather(groups)
-        grads, params = (list(map(_grad, layout.leaves)), layout.tree), (layout.leaves, layout.tree)
+        grads, params = (list(map(_grad, layout.in_tree_order)), layout.tree), (layout.leaves, layout.tree)
         nodes, stages = layout.chain.tx.nodes, layout.chain.stages(groups)
         with torch.no_grad():
             call._run(nodes, stages, grads, (state, layout.state_tree), params, in_place=True)
@@ -99,22 +100,26 @@ class _Layout:
         self, tx: Transform, branches: Sequence[Branch], groups: Sequence[Group], old: Mapping[str, Entry]
     ) -> None:
         named = _named(groups)
+        for name in (name for name, param in named.items() if getattr(param, "_fsdp_flattened", False)):
+            raise ValueError(f"FSDP1 has flattened {name!r}, so its matrix is lost. Use FSDP2's fully_shard.")
         self.params, self.traits = list(named.values()), list(map(_traits, named.values()))
         live = {name: p for name, p in named.items() if p.requires_grad or p.grad is not None or name in old}
         self.idle = [param for name, param in named.items() if name not in live]
-        self.leaves, self.tree = flatten(live)
+        tree = {name: live.get(name) for name in named}
+        self.leaves, self.tree = flatten(tree)
+        self.in_tree_order = flatten(named)[0]
         name_of = dict(zip(leaf_paths(self.tree), self.tree.entries(), strict=True))
         group_of = {name: i for i, group in enumerate(groups) for name in group["param_names"]}
         self.chain = GroupedChain(tx, branches, {path: group_of[name] for path, name in name_of.items()})
 
-        values, self.state_tree = flatten(self.chain.tx.init(live))
+        values, self.state_tree = flatten(self.chain.tx.init(tree))
         self.entries: dict[str, Entry] = {name: {} for name in live}
         # set_optimizer_state_dict drops the entries of parameters that need no gradient.
         carrier = min(live, key=lambda name: (not live[name].requires_grad, name), default=None)
         shared = {} if carrier is None else self.entries[carrier]
         self.places: list[tuple[Entry, str]] = []
         for key, value in zip(self.state_tree.paths(), values, strict=True):
-            if len(key) == 3 and key[2] in name_of:
+            if len(key) == 3 and name_of.get(key[2]) in live:
                 entry, field = self.entries[name_of[key[2]]], ".".join(key[:2])
             else:
                 entry, field = shared, _SHARED + ".".join(key)
@@ -168,4 +173,4 @@ def _copy(copies: Sequence[tuple[str, str, Tensor, Any]]) -> None:
             )
     for _, _, target, source in copies:
         if not source.is_meta:  # laid out before the model had storage
-            target.copy_(source)
+            fill_(target, source)

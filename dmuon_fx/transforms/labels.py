@@ -1,8 +1,12 @@
 """Which leaves take Muon: hidden matrices do; tables, first and last layers, routers and gains do not."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor, nn
+
+from ..core.tree import flatten, leaf_paths
 
 # What PEFT and torch's parametrizations add to a layer's name. An adapter goes where its layer goes.
 _ADAPTERS = re.compile(
@@ -49,8 +53,8 @@ def muon_labels(path: str, leaf: Tensor) -> str:
     return "adamw" if takes_adamw else "muon"
 
 
-def labels_from(model: nn.Module) -> dict[str, str]:
-    """`{path: label}` by `muon_labels`, and by module types where names say nothing. Edit it as you like.
+def labels_from(model: nn.Module) -> Callable[[str, Tensor], str]:
+    """Labels for this model's parameters: by `muon_labels`, and by module types where names say nothing.
 
     These take AdamW too: embedding, norm and router modules, the first layer if it is a convolution, the last layer
     unless it is part of a numbered block, and whatever is tied to one of them.
@@ -66,12 +70,23 @@ def labels_from(model: nn.Module) -> dict[str, str]:
     named = dict(model.named_parameters(remove_duplicate=False))
     adamw = {param for module in outer for param in module.parameters(recurse=False)}
     adamw |= {param for path, param in named.items() if muon_labels(path, param) == "adamw"}
-    return {path: "adamw" if param in adamw else "muon" for path, param in named.items()}
+    params, tree = flatten(named)
+    labels = ["adamw" if param in adamw else "muon" for param in params]
+    return partial(_look_up, dict(zip(leaf_paths(tree), labels, strict=True)))
 
 
 def is_vector(shape: tuple[int, ...]) -> bool:
     """Whether a leaf has fewer than two dimensions above 1."""
     return sum(size > 1 for size in shape) < 2
+
+
+def _look_up(labels: dict[str, str], path: str, leaf: Tensor) -> str:
+    if path not in labels:
+        raise ValueError(
+            f"leaf {path!r} is not a parameter of the model that labels_from was given, whose paths are such as "
+            f"{list(labels)[:3]}. Call it on the module whose named_parameters() you optimize."
+        )
+    return labels[path]
 
 
 def _local_name(path: str) -> tuple[str, bool]:

@@ -1,0 +1,83 @@
+"""`fx.Optimizer` under FSDP2, on two gloo processes."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import state_dict as helpers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+import dmuon_fx as fx
+from test_optimizer import Net, recipe, train
+
+
+def fresh():
+    torch.manual_seed(0)
+    return Net().double()
+
+
+def shard(model):
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (model.up, model.down, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def with_optimizer(model):
+    return model, fx.Optimizer(model.named_parameters(), recipe(fx.warmup_cosine(0.05, 1, 9)))
+
+
+def whole(model):
+    return {name: param.full_tensor() for name, param in model.named_parameters()}
+
+
+def as_dict(states):
+    return dict(zip(("model_state_dict", "optim_state_dict"), states, strict=True))
+
+
+def on_rank(rank, folder):
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    single = with_optimizer(fresh())
+    train(*single, range(2))
+    halfway = copy.deepcopy(single)
+    train(*single, range(2, 4))
+
+    model, opt = with_optimizer(shard(fresh()))
+    train(model, opt, range(2))
+    dcp.save(as_dict(helpers.get_state_dict(model, opt)), checkpoint_id=folder / "saved")
+    full = helpers.StateDictOptions(full_state_dict=True)
+    gathered = copy.deepcopy(as_dict(helpers.get_state_dict(model, opt, options=full)))
+    train(model, opt, range(2, 4))
+    torch.testing.assert_close(whole(model), single[0].state_dict(), rtol=0, atol=1e-7)
+
+    # From torch.distributed.checkpoint, and from a full state dict as the Trainer saves it.
+    for options in (None, full):
+        resumed = with_optimizer(shard(fresh()))
+        saved = gathered if options else as_dict(helpers.get_state_dict(*resumed))
+        if not options:
+            dcp.load(saved, checkpoint_id=folder / "saved")
+        helpers.set_state_dict(*resumed, **saved, options=options)
+        train(*resumed, range(2, 4))
+        torch.testing.assert_close(whole(resumed[0]), whole(model), rtol=0, atol=0)
+
+    # As accelerate does: the optimizer comes first, and its parameters are swapped once the model is sharded.
+    for (late, late_opt), start in ((with_optimizer(fresh()), 0), (halfway, 2)):
+        late_opt.load_state_dict(late_opt.state_dict())
+        sharded = dict(shard(late).named_parameters())
+        for group in late_opt.param_groups:
+            group["params"] = [sharded[name] for name in group["param_names"]]
+        train(late, late_opt, range(start, 4))
+        torch.testing.assert_close(whole(late), whole(model), rtol=0, atol=1e-7)
+
+    # Its matrices would pass for vectors, and take AdamW unnoticed.
+    flat = FullyShardedDataParallel(fresh(), use_orig_params=True, device_id=torch.device("cpu"))
+    with pytest.raises(ValueError, match="FSDP1 has flattened"):
+        with_optimizer(flat)[1].step()
+    dist.destroy_process_group()
+
+
+def test_fsdp2_matches_one_process_and_resumes_from_checkpoints_and_late_sharding(tmp_path):
+    torch.multiprocessing.spawn(on_rank, (tmp_path,), nprocs=2)
