@@ -96,7 +96,7 @@ def _check_vmap(tx: Transform, grads: Sequence[PyTree], params: PyTree) -> None:
 
 def _check_derivatives(tx: Transform, grads: Sequence[PyTree], params: PyTree) -> None:
     # Two steps, so that derivatives pass through the state.
-    inputs, tree = optree.tree_flatten(_copy((list(grads[:2]), params)))
+    inputs, tree = optree.tree_flatten(_copy((grads[:2], params)))
 
     def moved(*leaves: Tensor) -> Tensor:
         return torch.cat([p.flatten() for p in optree.tree_leaves(_run(tx, *tree.unflatten(leaves))[2])])
@@ -105,8 +105,8 @@ def _check_derivatives(tx: Transform, grads: Sequence[PyTree], params: PyTree) -
         gradcheck(moved, [x.requires_grad_() for x in inputs], fast_mode=True, check_forward_ad=True)
     except GradcheckError as error:
         raise AssertionError(f"broken: derivatives match finite differences. {error}") from None
-    zeros = tree.flatten_up_to(([optree.tree_map(torch.zeros_like, params)] * 2, params))
-    derivatives = torch.func.grad(lambda leaves: moved(*leaves).sum())(zeros)
+    at_zero: PyTree = ([optree.tree_map(torch.zeros_like, params)] * 2, params)
+    derivatives = torch.func.grad(lambda leaves: moved(*leaves).sum())(optree.tree_leaves(at_zero))
     if not all(derivative.isfinite().all() for derivative in derivatives):
         raise AssertionError("broken: derivatives are finite at zero gradients. Clamp the argument of each root.")
 

@@ -105,7 +105,7 @@ def main(argv: Sequence[str] | None = None) -> float:
     state = tx.init(params)
 
     if not args.quiet:
-        print(f"{sum(p.numel() for p in params.values()):,} parameters on {args.device}; backend: {fx.backend()}")
+        print(f"{sum(p.numel() for p in params.values()):,} parameters; backend {fx.backend(args.device)}")
     progress = trange(args.steps, desc=args.optimizer, disable=args.quiet)
     for step in progress:
         loss = model(train[torch.randint(len(train), (args.batch,), device=args.device)])
