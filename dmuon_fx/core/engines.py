@@ -1,14 +1,122 @@
-"""Chooses how a step runs."""
+"""Chooses how a step runs: a fixed order of preference, and the first backend that works on the device."""
 
-from .binding import Binding
+import os
+import warnings
+from functools import cache
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+import torch
+
 from .eager import EagerEngine
+from .settings import current_backend
 from .step import Engine, Step
+from .trace import in_plain_torch
+
+if TYPE_CHECKING:
+    from ..kernels.product import Kernels
+    from .binding import Binding
+
+_FASTEST_FIRST = ("cute", "triton")
 
 
-def engine_for(step: Step, binding: Binding) -> Engine:
-    return EagerEngine(step)
+def engine_for(step: Step, binding: "Binding") -> Engine:
+    kernels = kernels_for(step.plan.device) if step.plain and step.plan.active else None
+    if kernels is None or not binding.programs.get("one device", lambda: _on_one_device(step)):
+        return EagerEngine(step)
+    from .fused.engine import FusedEngine
+
+    return FusedEngine(step, kernels, binding.programs)
 
 
-def backend() -> str:
-    """Which kernels this machine will run, as one line."""
-    return "torch"
+def kernels_for(device: torch.device) -> "Kernels | None":
+    """None means torch operations."""
+    return _choose(current_backend(), device)
+
+
+def backend(device: torch.device | str | None = None) -> str:
+    """Which kernels will run on `device` (by default the current GPU, if there is one), as one line."""
+    device = _resolved(device)
+    kernels = kernels_for(device)
+    parts = {
+        "cute": "products in CuTe DSL, other passes in Triton",
+        "triton": "products and other passes in Triton",
+        "torch": "torch operations",
+    }
+    name = kernels.name if kernels else "torch"
+    return f"{name}: {parts[name]}, on {torch.cuda.get_device_name(device) if device.type == 'cuda' else device}"
+
+
+def backend_report(device: torch.device | str | None = None) -> list[str]:
+    """`backend()`, then why each faster backend is not used."""
+    device = _resolved(device)
+    kernels = kernels_for(device)
+    faster = _FASTEST_FIRST[: _FASTEST_FIRST.index(kernels.name)] if kernels else _FASTEST_FIRST
+    forced = f"the backend is forced to {current_backend()}"
+    return [backend(device), *(f"not {x}: {_missing(x, device) or _fault(x, device) or forced}" for x in faster)]
+
+
+def _on_one_device(step: Step) -> bool:
+    return all(leaf.device == step.plan.device for leaf in step.plan.leaves)
+
+
+def _resolved(device: torch.device | str | None) -> torch.device:
+    return torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+
+
+@cache
+def _choose(wanted: str, device: torch.device) -> "Kernels | None":
+    if wanted == "torch" or (wanted == "auto" and device.type != "cuda"):
+        return None
+    if wanted != "auto":
+        if problem := _missing(wanted, device) or _fault(wanted, device):
+            raise RuntimeError(f"the backend is forced to {wanted!r}, which cannot run on {device}: {problem}.")
+        return _load(wanted, device)
+    for name in _FASTEST_FIRST:
+        if _missing(name, device):
+            continue
+        if not (fault := _fault(name, device)):
+            return _load(name, device)
+        warnings.warn(f"dmuon_fx falls back from its {name} backend: {fault}. Run `python -m dmuon_fx`.", stacklevel=2)
+    return None
+
+
+def _missing(name: str, device: torch.device) -> str | None:
+    """What the backend needs and this machine lacks."""
+    interpreted = name == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    if not interpreted:
+        if device.type != "cuda" or torch.version.hip:
+            return "it needs an NVIDIA GPU"
+        major = torch.cuda.get_device_capability(device)[0]
+        if major < 8 or (name == "cute" and major != 9):
+            return "it needs an SM90 GPU (H100, H200)" if name == "cute" else "it needs an SM80 GPU or newer"
+    if not find_spec("triton"):
+        return "Triton is not installed; it comes with CUDA builds of torch"
+    if name == "cute" and not find_spec("cutlass"):
+        return "CuTe DSL is not installed; install dmuon-fx with its [syrk] extra"
+    return None
+
+
+@cache
+def _fault(name: str, device: torch.device) -> str | None:
+    """Compiles and launches one small kernel, so that a broken toolchain shows before a step has written anything."""
+    if name == "cute" and (fault := _fault("triton", device)):
+        return fault
+    try:
+        in_plain_torch(lambda: _load(name, device).probe())
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return f"it is broken ({type(error).__name__}: {error})"
+    return None
+
+
+@cache
+def _load(name: str, device: torch.device) -> "Kernels":
+    if name == "cute":
+        from ..kernels.hopper.kernels import HopperKernels
+
+        return HopperKernels(device)
+    from ..kernels.triton_products import TritonKernels
+
+    return TritonKernels(device)

@@ -78,7 +78,8 @@ class _Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         if name == "lift_fresh" and result.ndim == 0 and not result.is_meta:
             name, args = "scalar_tensor", (result.tolist(),)
-        op = Op(f"t{len(self.ops)}", name, tuple(map(self.value, args)), {k: self.value(v) for k, v in kwargs.items()})
+        keywords = {key: self.value(value) for key, value in kwargs.items()}
+        op = Op(f"t{len(self.ops)}", name, tuple(map(self.value, args)), keywords, result.dtype)
         self.ops.append(op)
         self.alive.append(result)
         self.values[id(result)] = Value(op.result)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
+
 
 @dataclass(frozen=True)
 class Value:
@@ -21,6 +23,7 @@ class Op:
     name: str
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
+    dtype: torch.dtype = torch.float32
 
 
 @dataclass(frozen=True, eq=False)

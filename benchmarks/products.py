@@ -1,0 +1,63 @@
+"""The symmetric product beside quack's, in useful TFLOP/s (n²m a matrix). Needs an SM90 GPU and `quack-kernels`."""
+
+import statistics
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from quack.gemm_interface import gemm_symmetric
+from triton.testing import do_bench
+
+import dmuon_fx as fx
+from dmuon_fx.core.engines import kernels_for
+from dmuon_fx.kernels.product import TILE, Plane, Product, Region
+from dmuon_fx.kernels.tiling import lower_triangle
+
+from .measure import Work, print_table
+
+# Batch, short side, long side.
+GRAMS = [(64, 512, 2048), (48, 768, 3072), (84, 1024, 3072), (48, 2048, 8192), (12, 4096, 14336), (2, 8192, 28672)]
+
+
+def graphed(work: Work) -> Callable[[], None]:
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return graph.replay
+
+
+def rates(batch: int, short: int, long: int) -> list[float]:
+    """Of quack, CuTe and Triton. A square product has an addend, as in a Newton-Schulz step."""
+    x = Plane(Region(0), 0, batch, short, long)
+    out = Plane(x.region, batch * x.matrix_bytes, batch, short, short)
+    arena = torch.empty(out.start + batch * out.matrix_bytes, dtype=torch.uint8, device="cuda")
+    values, square = x.tensor(arena).normal_(std=long**-0.5), short == long
+    if square:
+        values.copy_(values + values.mT)
+    product = Product(x, x, out, lower_triangle(short, TILE, long), addends=((0.5, x),) * square, mirror=True)
+    contenders = [partial(gemm_symmetric, values, values.mT, C=values if square else None, beta=0.5)]
+    expected = contenders[0]()
+    for backend in ("cute", "triton"):
+        with fx.use_backend(backend):
+            contenders.append(partial(kernels_for(arena.device).product(product), arena))
+        out.tensor(arena).fill_(torch.nan)
+        contenders[-1]()
+        torch.testing.assert_close(out.tensor(arena), expected, atol=4e-3, rtol=4e-3)
+    replays = [graphed(contender) for contender in contenders]
+    # In turns, since the clock speed follows the recent load.
+    turns = [[do_bench(replay, warmup=10, rep=25, return_mode="median") for replay in replays] for _ in range(3)]
+    return [batch * short * short * long / statistics.median(times) / 1e9 for times in zip(*turns, strict=True)]
+
+
+def main() -> None:
+    rows = []
+    for batch, short, long in [*GRAMS, *((batch, short, short) for batch, short, _ in GRAMS)]:
+        quack, cute, triton = rates(batch, short, long)
+        rows.append([f"{batch} × {short} × {long}", round(quack), round(cute), round(triton), cute / quack])
+    rows.append(["geometric mean", "", "", "", statistics.geometric_mean(row[-1] for row in rows)])
+    print_table(["batch × n × m", "quack", "CuTe", "Triton", "CuTe / quack"], rows)
+
+
+if __name__ == "__main__":
+    main()

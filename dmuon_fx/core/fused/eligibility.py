@@ -1,0 +1,53 @@
+"""Which runs the kernels can take. The rest run as torch operations, to the same result."""
+
+import torch
+
+from ...kernels.operations import unsupported
+from ...kernels.schedules import Schedule
+from ..plan import Run
+from ..step import Step
+from .operands import Order, is_dense, memory_order
+
+_LARGEST_MATRIX = 2**31 - 2**26  # within a padded matrix, offsets are 32-bit
+
+
+def obstacle(run: Run) -> str | None:
+    """Why a run cannot be fused, whatever its tensors."""
+    if run.leaf.dtype == torch.float64:
+        return "it is float64"
+    uses = run.before + run.after
+    for use in uses:
+        for part in use.parts:
+            if cause := unsupported(part.formula):
+                return f"{use.stage.name} uses {cause}"
+    if not run.matrix:
+        return None
+    if not isinstance(run.matrix.stage.identity, Schedule):
+        return f"{run.matrix.stage.name} is a function of whole matrices"
+    if not run.matrix.reading.keeps_order(run.leaf.shape):
+        return "its matrices are interleaved in memory"
+    borders = {part.stop for use in uses for part in use.parts}
+    for slab in run.matrix.slabs:
+        if slab.rows * slab.cols > _LARGEST_MATRIX:
+            return "a matrix has about 2³¹ elements or more"
+        if any(slab.start < border < slab.stop for border in borders):
+            return "two of its stages read it as different matrices"
+    return None
+
+
+def shared_order(step: Step, run: Run) -> Order | None:
+    """A memory order in which the kernels can walk the run's parameter and state together, if there is one."""
+    uses, update = run.before + run.after, step.update_of(run.leaf)
+    tensors = [step.state[slot] for use in uses for slot in use.slots.values()]
+    if step.params is not None:
+        tensors.append(step.params[run.leaf.index])
+    order = memory_order(tensors[0]) if tensors else tuple(range(update.ndim))
+    if any(x.dtype == torch.float64 for x in (update, *tensors)) or not all(is_dense(x, order) for x in tensors):
+        return None
+    if order == tuple(range(update.ndim)):
+        return order
+    # Another order within each row, as in channels_last, only permutes a matrix's columns, and its polar factor's too.
+    slabs = run.matrix.slabs if run.matrix else ()
+    whole_rows = not run.travels and all(slab.cols == update.shape[1:].numel() for slab in slabs)
+    uncut = not run.matrix and all(len(use.parts) == 1 for use in uses)
+    return order if uncut or (order[0] == 0 and whole_rows) else None

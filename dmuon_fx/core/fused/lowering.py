@@ -1,0 +1,121 @@
+"""Turns a run into table rows: the kernel engine's counterpart of `EagerEngine.start` and `finish`."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.buckets import Job
+from ...kernels.rows import Address, Row
+from ...kernels.schedules import Schedule
+from ..matrices import Slab
+from ..plan import ElementwiseUse, Run
+from ..step import Step
+from .operands import GATE, NEW_STATE, NEW_UPDATE, PARAM, SCALE, STATE, UPDATE, Blank, Order, StepProgram, is_dense
+
+
+class Lowering:
+    """One run, whose tensors are all dense in `order`. An `offset` counts elements from the leaf's first."""
+
+    def __init__(self, target: StepProgram, step: Step, run: Run, order: Order) -> None:
+        self.target, self.step, self.run, self.order = target, step, run, order
+        self.index, self.shape = run.leaf.index, run.leaf.local_shape
+        self.row_size = self.shape[1:].numel()
+        if not is_dense(step.update_of(run.leaf), order):
+            target.relaid[self.index] = order
+
+    def flat_rows(self) -> Iterator[Row]:
+        uses = self.run.before + self.run.after
+        borders = {0, self.shape.numel(), *(part.stop * self.row_size for use in uses for part in use.parts)}
+        for first, end in pairwise(sorted(borders)):
+            row = Row.flat(end - first)
+            self.finish(row, first, self.start(row, first))
+            yield row
+
+    def job(self, slab: Slab) -> Job:
+        assert self.run.matrix and isinstance(schedule := self.run.matrix.stage.identity, Schedule)
+        first, size = slab.start * self.row_size, slab.rows * slab.cols
+        return Job(
+            schedule,
+            slab.count,
+            (slab.rows, slab.cols),
+            read=lambda row, matrix: self.start(row, first + matrix * size),
+            write=lambda row, matrix, value: self.finish(row, first + matrix * size, value),
+        )
+
+    def count_rows(self) -> Iterator[Row]:
+        """These must run after every row that reads the counts."""
+        for use in self._working(self.run.before + self.run.after):
+            if use.count_slot is not None:
+                row = Row.flat(1, block=32)
+                old = row.load(self._at(STATE, use.count_slot, 0), self.step.state[use.count_slot].dtype)
+                self._store_state(row, use.count_slot, 0, f"{old} + 1", old)
+                yield row
+
+    def start(self, row: Row, offset: int) -> str:
+        value = self._load(row, UPDATE, self.index, offset)
+        if self.run.scale:
+            position, segment = self.run.scale
+            scale = row.scalar(self.target.address(SCALE, position, 8 * segment), torch.float64)
+            value = row.let(f"{value} * {scale}")
+        return self._apply_rules(row, self.run.before, offset, value)
+
+    def finish(self, row: Row, offset: int, value: str) -> None:
+        value = self._apply_rules(row, self.run.after, offset, value)
+        if self.run.final:
+            value = self._gated(row, value, "0.0")
+        if self.run.final and self.step.in_place:
+            total = f"{self._load(row, PARAM, self.index, offset)} + {value}"
+            row.store(self._at(PARAM, self.index, offset), self.run.leaf.dtype, total)
+        else:
+            blank = Blank(self.shape, self.order, torch.float32)
+            row.store(self.target.address(NEW_UPDATE, self.index, 4 * offset, blank), torch.float32, value)
+
+    def _working(self, uses: Sequence[ElementwiseUse]) -> list[ElementwiseUse]:
+        """Without parameters, a stage that reads them is idle: binding refuses any other."""
+        return [use for use in uses if self.step.params is not None or not use.reads_param]
+
+    def _apply_rules(self, row: Row, uses: Sequence[ElementwiseUse], offset: int, value: str) -> str:
+        for use in self._working(uses):
+            formula = next(part.formula for part in use.parts if offset < part.stop * self.row_size)
+            inputs = {"update": value}
+            inputs |= {f"hyper.{name}": row.scalar(at) for name, at in self.target.hyper(use.position).items()}
+            inputs |= {f"state.{name}": self._load(row, STATE, slot, offset) for name, slot in use.slots.items()}
+            if "param" in formula.inputs:
+                inputs["param"] = self._load(row, PARAM, self.index, offset)
+            if use.count_slot is not None:
+                inputs["count"] = row.scalar(self._at(STATE, use.count_slot, 0), self.step.state[use.count_slot].dtype)
+            outputs = row.inline(formula, inputs)
+            for name, slot in use.slots.items():
+                self._store_state(row, slot, offset, outputs[f"state.{name}"], inputs[f"state.{name}"])
+            value = outputs["update"]
+        return value
+
+    def _store_state(self, row: Row, slot: int, offset: int, new: str, old: str) -> None:
+        like = self.step.state[slot]
+        address = self._at(STATE, slot, offset)
+        if not self.step.in_place:
+            blank = Blank(like.shape, self.order if like.ndim else (), like.dtype)
+            address = self.target.address(NEW_STATE, slot, address.offset, blank)
+        row.store(address, like.dtype, self._gated(row, new, old))
+
+    def _gated(self, row: Row, taken: str, skipped: str) -> str:
+        if self.step.live is not None:
+            gate = self.target.address(GATE, 1, self.index)
+        elif self.step.finite is not None:
+            gate = self.target.address(GATE, 0)
+        else:
+            return taken
+        return row.let(f"tl.where({row.scalar(gate, torch.bool)} != 0, {taken}, {skipped})")
+
+    def _tensor(self, role: int, index: int) -> Tensor:
+        pools: dict[int, Any] = {UPDATE: self.step.updates, PARAM: self.step.params, STATE: self.step.state}
+        return pools[role][index]
+
+    def _at(self, role: int, index: int, offset: int) -> Address:
+        return self.target.address(role, index, offset * self._tensor(role, index).element_size())
+
+    def _load(self, row: Row, role: int, index: int, offset: int) -> str:
+        return row.load(self._at(role, index, offset), self._tensor(role, index).dtype)

@@ -1,0 +1,57 @@
+"""The SM90 backend."""
+
+import torch
+from torch import Tensor
+
+from ..product import TILE, BlockFactor, Launch, Product
+from ..tiling import has_even_depth, work_list
+from ..triton_products import TritonKernels
+from .block_factor import HopperBlockFactor
+from .compiled import compiled
+from .product import BOX, HopperProduct, Options
+
+CLUSTER = 2
+
+
+class HopperKernels(TritonKernels):
+    """Squares of a single tile or less stay with Triton, whose tiles can shrink to fit them."""
+
+    name = "cute"
+    probe_size = TILE
+
+    def product(self, product: Product) -> Launch:
+        p = product
+        if min(p.a.rows, p.a.cols) <= TILE:
+            return super().product(p)
+        work = torch.from_numpy(work_list(p)).to(self.device)
+        split = p.b_low is not None
+        cluster = CLUSTER if has_even_depth(p) else 1
+        kernel = compiled(HopperProduct(p.a.transposed, p.b.transposed, split, bool(p.flush_every), cluster))
+        weights, addends = zip(*p.addends, *[(0.0, p.out)] * (2 - len(p.addends)), strict=True)
+        planes = (p.a, p.a_low or p.a, p.b, p.b_low or p.b, *addends, p.out, p.out_low or p.out)
+        options = Options(
+            p.scale,
+            p.shift,
+            *weights,
+            addends=len(p.addends),
+            factor_power=p.factor_power,
+            diagonal_steps=TILE // BOX if p.a_low and not split else 0,
+            flush_steps=p.flush_every // BOX * (2 if split else 1),
+            keeps_low=int(p.out_low is not None),
+            transposed=int(p.out.transposed),
+            mirror=int(p.mirror),
+            dither=int(p.dither),
+        )
+        processors = torch.cuda.get_device_properties(self.device).multi_processor_count
+        blocks = min(processors // cluster, -(-len(work) // cluster)) * cluster
+
+        def launch(arena: Tensor) -> None:
+            kernel(tuple(plane.tensor(arena) for plane in planes), work, p.factor_tensor(arena), options, blocks)
+
+        return launch
+
+    def block_factor(self, factor: BlockFactor) -> Launch:
+        if factor.size < TILE:
+            return super().block_factor(factor)
+        kernel = compiled(HopperBlockFactor())
+        return lambda arena: kernel(*(plane.tensor(arena) for plane in factor.planes), factor.corner, factor.gain)

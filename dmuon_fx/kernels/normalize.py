@@ -1,0 +1,70 @@
+"""Brings the blocks of each packed matrix to one scale, and finds the factor that gives it unit norm."""
+
+from itertools import accumulate
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .pass_library import EXPONENT_STEP
+from .product import Launch, Region
+from .rows import BLOCK
+from .tiled_polar import Stacks
+
+_CHECKED_TOGETHER = 8
+
+
+@triton.jit
+def agree_on_scale(records, starts, factors):
+    """Replaces each block's exponent step with what the block must be multiplied by."""
+    matrix = tl.program_id(0)
+    start, end = tl.load(starts + matrix), tl.load(starts + matrix + 1)
+    steps = tl.zeros((4096,), tl.float32)
+    for first in range(start, end, 4096):
+        blocks = first + tl.arange(0, 4096)
+        steps = tl.maximum(steps, tl.load(records + 2 * blocks, blocks < end, other=0))
+    top = tl.max(steps)
+    totals = tl.zeros((4096,), tl.float32)
+    for first in range(start, end, 4096):
+        blocks = first + tl.arange(0, 4096)
+        below = (top - tl.load(records + 2 * blocks, blocks < end, other=0)).to(tl.int32)
+        squares = tl.load(records + 2 * blocks + 1, blocks < end, other=0)
+        shrink = (tl.maximum(127 - EXPONENT_STEP * below, 0) << 23).to(tl.float32, bitcast=True)
+        tl.store(records + 2 * blocks, tl.where(squares > 0, shrink, 1.0), blocks < end)
+        totals += squares * shrink * shrink
+    total = tl.sum(totals)
+    # The last term turns an infinite matrix into NaN, not zero.
+    tl.store(factors + matrix, tl.where(total == 0, 0.0, tl.div_rn(1.0, tl.sqrt_rn(total))) + 0 * total)
+
+
+@triton.jit(do_not_specialize=["count"])
+def rescale_blocks(packed, records, count, BLOCK: tl.constexpr, TOGETHER: tl.constexpr):
+    first = tl.program_id(0) * TOGETHER
+    blocks = first + tl.arange(0, TOGETHER)
+    if tl.min(tl.load(records + 2 * blocks, blocks < count, other=1)) < 1:
+        for block in range(first, tl.minimum(first + TOGETHER, count)):
+            shrink = tl.load(records + 2 * block)
+            if shrink < 1:
+                values = packed + tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
+                tl.store(values, (tl.load(values).to(tl.float32) * shrink).to(tl.float16))
+
+
+def records_for(stacks: Stacks) -> Region:
+    """Two float32 for each block."""
+    return Region(8 * stacks.planes[0].region.size // (2 * BLOCK))
+
+
+def normalize(stacks: Stacks, records: Region, device: torch.device) -> Launch:
+    sizes = [plane.rows * plane.cols // BLOCK for plane in stacks.planes for _ in range(plane.batch)]
+    starts, blocks = torch.tensor([*accumulate(sizes, initial=0)], dtype=torch.int32, device=device), sum(sizes)
+    factors = stacks.factors
+    assert factors
+
+    def launch(arena: Tensor) -> None:
+        floats = arena.view(torch.float32)
+        recorded, packed = floats[records.offset // 4 :], stacks.planes[0].tensor(arena)
+        agree_on_scale[(len(sizes),)](recorded, starts, floats[factors.offset // 4 :], num_warps=16)
+        rescale_blocks[(-(-blocks // _CHECKED_TOGETHER),)](packed, recorded, blocks, BLOCK, _CHECKED_TOGETHER)
+
+    return launch

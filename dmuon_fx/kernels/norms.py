@@ -1,0 +1,55 @@
+"""The squared norms of many tensors in one read, summed in a fixed order."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .product import Kernels
+from .program import Program
+from .replay import LAST
+from .rows import ARENA, Address, Row
+
+BLOCK = 8192
+
+
+@triton.jit
+def squared_norms(block_sums, starts, out):
+    tensor = tl.program_id(0)
+    end = tl.load(starts + tensor + 1)
+    total = tl.zeros((2048,), tl.float64)
+    for first in range(tl.load(starts + tensor), end, 2048):
+        blocks = first + tl.arange(0, 2048)
+        total += tl.load(block_sums + blocks, blocks < end, other=0)
+    tl.store(out + tensor, tl.sum(total))
+
+
+class SquaredNorms:
+    """A vector of `length` from dense tensors, given as `{place in the vector: (size, dtype)}`. Other places are zero."""
+
+    def __init__(self, kernels: Kernels, tensors: Mapping[int, tuple[int, torch.dtype]], length: int) -> None:
+        self._program = program = Program(kernels)
+        self._length = length
+        blocks = (-(-tensors[place][0] // BLOCK) if place in tensors else 0 for place in range(length))
+        starts = list(accumulate(blocks, initial=0))
+        program.reserve(8 * length)
+        sums = program.reserve(8 * starts[-1])
+        rows: list[Row] = []
+        for place, (size, dtype) in tensors.items():
+            row = Row.flat(size, BLOCK)
+            row.sum_squares(Address(ARENA, sums + 8 * starts[place]), row.load(program.operand(len(rows)), dtype))
+            rows.append(row)
+        program.add_rows(rows, LAST)
+        on_device = torch.tensor(starts, dtype=torch.int32, device=kernels.device)
+
+        def total(arena: Tensor) -> None:
+            wide = arena.view(torch.float64)
+            squared_norms[(length,)](wide[sums // 8 :], on_device, wide, num_warps=8)
+
+        program.launches.append((LAST, total))
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
+        return self._program.run(tensors).view(torch.float64)[: self._length]

@@ -1,0 +1,98 @@
+"""The ATen operations that a generated kernel can hold, each as a Triton expression.
+
+In a kernel every value is float32, and a bool is 0 or 1.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from inspect import signature
+
+import torch
+
+from .formula import Formula, Op, Value
+
+
+def _clamp(x: str, min: str | None = None, max: str | None = None) -> str:
+    x = x if min is None else f"lib.maximum({x}, {min})"
+    return x if max is None else f"lib.minimum({x}, {max})"
+
+
+def _named(names: str, template: Callable[..., str]) -> dict[str, Callable[..., str]]:
+    return dict.fromkeys(names.split(), template)
+
+
+def _calls(prefix: str, names: Iterable[str]) -> dict[str, Callable[..., str]]:
+    return {name: f"{prefix}.{name}({{}})".format for name in names}
+
+
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+
+OPERATIONS: dict[str, Callable[..., str]] = {
+    "add": lambda a, b, alpha=None: f"{a} + {alpha} * {b}" if alpha else f"{a} + {b}",
+    "sub": lambda a, b, alpha=None: f"{a} - {alpha} * {b}" if alpha else f"{a} - {b}",
+    "rsub": lambda a, b, alpha=None: f"{b} - {alpha} * {a}" if alpha else f"{b} - {a}",
+    "mul": lambda a, b: f"{a} * {b}",
+    "div": lambda a, b: f"{a} / {b}",
+    "reciprocal": lambda a: f"1.0 / {a}",
+    "neg": lambda a: f"-{a}",
+    "addcmul": lambda a, b, c, value=None: f"tl.fma({f'{value} * ' if value else ''}{b}, {c}, {a})",
+    "addcdiv": lambda a, b, c, value="1.0": f"{a} + {value} * ({b} / {c})",
+    "lerp": lambda a, b, weight: f"lib.lerp({a}, {b}, {weight})",
+    "pow": lambda a, b: f"{a} * {a}" if b == "2.0" else f"lib.power({a}, {b})",
+    **_calls(
+        "tl", ("abs", "sqrt", "rsqrt", "exp", "exp2", "log", "log2", "floor", "ceil", "sin", "cos", "erf", "sigmoid")
+    ),
+    **_calls("lib", ("expm1", "log1p", "tanh", "sign")),
+    "sgn": lambda a: f"lib.sign({a})",
+    "relu": lambda a: _clamp(a, "0.0"),
+    "maximum": lambda a, b: _clamp(a, min=b),
+    "minimum": lambda a, b: _clamp(a, max=b),
+    **_named("clamp clamp_min", _clamp),
+    "clamp_max": lambda a, max: _clamp(a, max=max),
+    "where": lambda mask, a, b: f"tl.where({mask} != 0, {a}, {b})",
+    "masked_fill": lambda a, mask, value: f"tl.where({mask} != 0, {value}, {a})",
+    **{name: f"{{}} {symbol} {{}}".format for name, symbol in _COMPARISONS.items()},
+    "isnan": lambda a: f"{a} != {a}",
+    **_named("logical_and bitwise_and", lambda a, b: f"({a} != 0) & ({b} != 0)"),
+    **_named("logical_or bitwise_or", lambda a, b: f"({a} != 0) | ({b} != 0)"),
+    **_named("logical_not bitwise_not", lambda a: f"{a} == 0"),
+    **_named("_to_copy clone alias detach scalar_tensor", lambda a: a),
+    "zeros_like": lambda a: f"tl.zeros_like({a})",
+    "ones_like": lambda a: f"tl.zeros_like({a}) + 1.0",
+    "full_like": lambda a, value: f"tl.zeros_like({a}) + {value}",
+}
+
+_ROUNDINGS = {
+    torch.float32: "{}",
+    torch.bool: "(({}) != 0).to(tl.float32)",
+    torch.float16: "({}).to(tl.float16).to(tl.float32)",
+    torch.bfloat16: "({}).to(tl.bfloat16).to(tl.float32)",
+}
+_IGNORED_KEYWORDS = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
+
+
+def expression(op: Op, operand: Callable[[Value | float], str]) -> str:
+    def spell(arg: Value | float | None) -> str | None:
+        return None if arg is None else operand(arg)
+
+    args = [spell(op.args[0]), "2.0"] if op.name == "pow" and op.args[1] == 2 else map(spell, op.args)
+    keywords = {name: spell(value) for name, value in _keywords(op).items()}
+    return _ROUNDINGS[op.dtype].format(OPERATIONS[op.name](*args, **keywords))
+
+
+@lru_cache(1024)
+def unsupported(formula: Formula) -> str | None:
+    """What keeps `formula` out of a kernel, if anything."""
+    if "captured" in formula.inputs:
+        return "a tensor that is not one of its keywords"
+    for op in formula.ops:
+        if op.name not in OPERATIONS or op.dtype not in _ROUNDINGS:
+            return op.name if op.dtype in _ROUNDINGS else f"{op.name} in {op.dtype}"
+        keywords = _keywords(op)
+        if keywords and not keywords.keys() <= signature(OPERATIONS[op.name]).parameters.keys():
+            return f"{op.name} with {', '.join(keywords)}"
+    return None
+
+
+def _keywords(op: Op) -> dict[str, Value | float]:
+    return {name: value for name, value in op.kwargs.items() if name not in _IGNORED_KEYWORDS and value is not None}

@@ -1,0 +1,140 @@
+"""What generated kernels call: finding a block's elements from the table, moving them, and a little maths.
+
+A table row starts with its first block and four sizes; addresses and constants follow. A `span` tells where a block
+lies in a dense tensor (a start, offsets, a mask) and, for matrices, in their padded stack.
+"""
+
+import triton
+import triton.language as tl
+
+# A packed block is scaled by a power of 2^EXPONENT_STEP, which puts its peak in [2^3, 2^15). The steps are coarse so
+# that the blocks of one matrix nearly always agree.
+EXPONENT_STEP = tl.constexpr(12)
+
+
+@triton.jit
+def _size(entry, ALIGNED: tl.constexpr):
+    size = tl.load(entry)
+    return tl.multiple_of(size, 4) if ALIGNED else size
+
+
+@triton.jit
+def flat_span(row, BLOCK: tl.constexpr, ALIGNED: tl.constexpr):
+    block = tl.program_id(0) - tl.load(row)
+    offsets = tl.arange(0, BLOCK)
+    left = tl.minimum(_size(row + 1, ALIGNED) - block * BLOCK, BLOCK).to(tl.int32)
+    mask = offsets < (tl.multiple_of(left, 4) if ALIGNED else left)
+    return block * BLOCK, offsets, mask, block
+
+
+@triton.jit
+def matrix_span(row, BLOCK: tl.constexpr, ALIGNED: tl.constexpr):
+    block = (tl.program_id(0) - tl.load(row)).to(tl.int32)
+    rows, cols = tl.load(row + 1).to(tl.int32), _size(row + 2, ALIGNED)
+    pitch, blocks = tl.multiple_of(tl.load(row + 3), 32).to(tl.int32), tl.load(row + 4).to(tl.int32)
+    padded = block % blocks * BLOCK + tl.arange(0, BLOCK)
+    i, j = padded // pitch, padded % pitch
+    width, matrix = cols.to(tl.int32), block // blocks
+    return matrix * cols * rows, i * width + j, (i < rows) & (j < width), block.to(tl.int64)
+
+
+@triton.jit
+def _pointer(entry, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
+    pointer = tl.load(entry).to(tl.pointer_type(DTYPE))
+    return tl.multiple_of(pointer, 16) if ALIGNED else pointer
+
+
+@triton.jit
+def load(entry, span, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
+    return tl.load(_pointer(entry, DTYPE, ALIGNED) + span[0] + span[1], span[2], other=0)
+
+
+@triton.jit
+def store(entry, span, value, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
+    tl.store(_pointer(entry, DTYPE, ALIGNED) + span[0] + span[1], value.to(DTYPE), span[2])
+
+
+@triton.jit
+def scalar(entry, DTYPE: tl.constexpr):
+    return tl.load(_pointer(entry, DTYPE, False))
+
+
+@triton.jit
+def constant(entry):
+    return tl.load(entry).to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _padded(entry, span):
+    return _pointer(entry, tl.float16, True) + span[3] * span[1].shape[0] + tl.arange(0, span[1].shape[0])
+
+
+@triton.jit
+def unpack(entry, span):
+    return tl.load(_padded(entry, span)).to(tl.float32)
+
+
+@triton.jit
+def pack(entry, record_entry, span, value):
+    """Writes the block in fp16 at a scale of its own, and records that scale's step and the sum of squares."""
+    value = tl.where(span[2], value, 0.0)
+    step = (tl.max(tl.abs(value)).to(tl.int32, bitcast=True) >> 23 & 0xFF) // EXPONENT_STEP
+    root = (127 + 65 - step * (EXPONENT_STEP // 2) << 23).to(tl.float32, bitcast=True)  # the scale itself may overflow
+    packed = (value * root * root).to(tl.float16)
+    tl.store(_padded(entry, span), packed)
+    record = _pointer(record_entry, tl.float32, False) + 2 * span[3]
+    tl.store(record, step.to(tl.float32))
+    tl.store(record + 1, tl.sum(packed.to(tl.float32) * packed.to(tl.float32)))
+
+
+@triton.jit
+def sum_squares(entry, span, value):
+    wide = value.to(tl.float64)  # so that a large finite value does not look infinite
+    tl.store(_pointer(entry, tl.float64, False) + span[3], tl.sum(wide * wide))
+
+
+@triton.jit
+def maximum(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(a, b):
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def sign(x):
+    return (x > 0).to(tl.float32) - (x < 0).to(tl.float32)
+
+
+@triton.jit
+def lerp(a, b, weight):
+    return tl.where(tl.abs(weight) < 0.5, a + weight * (b - a), b - (b - a) * (1 - weight))
+
+
+@triton.jit
+def expm1(x):
+    series = 1 + x * (1 / 8)
+    for n in tl.static_range(7, 1, -1):
+        series = 1 + x * (1 / n) * series
+    return tl.where(tl.abs(x) < 0.5, x * series, tl.exp(x) - 1)
+
+
+@triton.jit
+def log1p(x):
+    rounded = 1 + x
+    return tl.where(rounded == 1, x, tl.log(rounded) * tl.where(x < 1e30, x / (rounded - 1), 1.0))
+
+
+@triton.jit
+def tanh(x):
+    small = expm1(-2 * tl.abs(x))
+    return -small / (small + 2) * sign(x)
+
+
+@triton.jit
+def power(base, exponent):
+    size = tl.where(exponent == 0, 1.0, tl.exp2(exponent * tl.log2(tl.abs(base))))
+    parity = exponent - 2 * tl.floor(exponent * 0.5)
+    return tl.where((base >= 0) | (parity == 0), size, tl.where(parity == 1, -size, float("nan")))

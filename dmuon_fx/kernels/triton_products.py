@@ -1,0 +1,175 @@
+"""Products and block factors in Triton, for SM80 and newer."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .product import DITHER_STEPS, BlockFactor, Launch, Plane, Product, Region
+from .tiling import work_list
+
+_ROW_STEP, _COL_STEP = (tl.constexpr(step) for step in DITHER_STEPS)
+_MOST_ADDENDS = 4
+MAXNREG = 128
+
+
+@triton.jit
+def _tile(pitch, first, k, SIDE: tl.constexpr, DEPTH: tl.constexpr, TRANSPOSED: tl.constexpr):
+    i, j = first + tl.arange(0, SIDE)[:, None], k + tl.arange(0, DEPTH)[None, :]
+    return j * pitch + i if TRANSPOSED else i * pitch + j
+
+
+@triton.jit
+def _accumulate(total, a, a_low, b, b_low, a_pitch, b_pitch, row, col, first, end, FORM: tl.constexpr):
+    A_T: tl.constexpr = FORM[0]
+    B_T: tl.constexpr = FORM[1]
+    DEPTH: tl.constexpr = FORM[2]
+    at_a = _tile(a_pitch, row, first, total.shape[0], DEPTH, A_T)
+    at_b = _tile(b_pitch, col, first, total.shape[1], DEPTH, B_T)
+    for _ in range(first, end, DEPTH):
+        x, y = tl.load(a + at_a), tl.load(b + at_b).T
+        if b_low is not None:
+            total = tl.dot(tl.load(a_low + at_a), y, total)
+            total = tl.dot(x, tl.load(b_low + at_b).T, total)
+        total = tl.dot(x, y, total)
+        at_a += DEPTH * a_pitch if A_T else DEPTH
+        at_b += DEPTH * b_pitch if B_T else DEPTH
+    return total
+
+
+@triton.jit(
+    do_not_specialize=["factor_power", "addend_count", "keeps_low", "transposed", "mirror", "dither"],
+    do_not_specialize_on_alignment=["factors"],
+)
+def triton_product(
+    work, a, a_low, b, b_low, out, out_low, addends, weights, factors, a_layout, b_layout, out_layout,
+    scale, shift, factor_power, addend_count, keeps_low, transposed, mirror, dither,
+    ROWS: tl.constexpr, COLS: tl.constexpr, FORM: tl.constexpr, FLUSH_EVERY: tl.constexpr,
+):  # fmt: skip
+    work += 5 * tl.program_id(0)
+    matrix = tl.load(work).to(tl.int64)
+    row, col = tl.multiple_of(tl.load(work + 1), 32), tl.multiple_of(tl.load(work + 2), 32)
+    first, end = tl.multiple_of(tl.load(work + 3), 32), tl.multiple_of(tl.load(work + 4), 32)
+    a += matrix * a_layout[0]
+    b += matrix * b_layout[0]
+    if a_low is not None:
+        a_low += matrix * a_layout[0]
+    if b_low is not None:
+        b_low += matrix * b_layout[0]
+
+    zero = tl.zeros((ROWS, COLS), tl.float32)
+    total = zero
+    if FLUSH_EVERY:
+        for k in range(first, end, FLUSH_EVERY):
+            stop = tl.minimum(k + FLUSH_EVERY, end)
+            total += _accumulate(zero, a, a_low, b, b_low, a_layout[1], b_layout[1], row, col, k, stop, FORM)
+    else:
+        if a_low is not None and b_low is None:
+            total = _accumulate(total, a_low, None, b, None, a_layout[1], b_layout[1], row, col, row, row + ROWS, FORM)
+        total = _accumulate(total, a, a_low, b, b_low, a_layout[1], b_layout[1], row, col, first, end, FORM)
+
+    for _ in range(factor_power):
+        scale *= tl.load(factors + matrix)
+    i, j = row + tl.arange(0, ROWS)[:, None], col + tl.arange(0, COLS)[None, :]
+    base, pitch = matrix * out_layout[0], out_layout[1]
+    total *= scale
+    for n in tl.static_range(len(addends)):
+        if n < addend_count:
+            total += weights[n] * tl.load(addends[n] + base + (i * pitch + j)).to(tl.float32)
+    total += tl.where(i == j, shift, 0.0)
+
+    high = total.to(tl.float16)
+    keeps_low = keeps_low != 0 and (mirror == 0 or row == col)
+    if dither != 0 and not keeps_low:
+        noise = (i * _ROW_STEP + j * _COL_STEP) >> 19 & 0x1FFF  # as wide as the bits that fp16 drops
+        high = (total.to(tl.int32, bitcast=True) + noise & -0x2000).to(tl.float32, bitcast=True).to(tl.float16)
+    if ROWS == COLS:  # noqa: SIM102 - decided at compile time
+        if mirror != 0 and row == col:
+            high = tl.where(i >= j, high, high.T)
+    if transposed == 0:
+        tl.store(out + base + (i * pitch + j), high)
+    if transposed != 0 or (mirror != 0 and row != col):
+        tl.store(out + base + (j * pitch + i), high)
+    if keeps_low:
+        tl.store(out_low + base + (i * pitch + j), (total - high.to(tl.float32)).to(tl.float16))
+
+
+@triton.jit(do_not_specialize=["number"])
+def triton_block_factor(high, low, out, side, number, gain, SIZE: tl.constexpr):
+    """Gaussian elimination on `[A | I]` in one square: each eliminated column of A makes room for one of the inverse."""
+    index = tl.arange(0, SIZE)
+    i, j = index[:, None], index[None, :]
+    at = tl.program_id(0).to(tl.int64) * side * side + (number * SIZE * (side + 1) + i * side + j)
+    block = tl.load(high + at).to(tl.float32) + tl.load(low + at).to(tl.float32)
+    for step in range(SIZE - 1):
+        pivot_row = tl.sum(tl.where(i == step, block, 0.0), 0)
+        pivot = tl.sum(tl.where(index == step, pivot_row, 0.0))
+        multipliers = tl.where(index > step, pivot_row / pivot, 0.0)[:, None]
+        block = tl.where((j == step) & (i > step), -multipliers, block - multipliers * pivot_row[None, :])
+    pivots = tl.sum(tl.where(i == j, block, 0.0), 1)[:, None]
+    inverse = tl.where(j < i, block, (i == j).to(tl.float32)) * (gain / tl.sqrt_rn(pivots))
+    rounded = inverse.to(tl.float16)
+    tl.store(out + at, rounded)
+    tl.store(low + at, (inverse - rounded.to(tl.float32)).to(tl.float16))
+
+
+class TritonKernels:
+    name = "triton"
+    probe_size = 32
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def probe(self) -> None:
+        plane = Plane(Region(0), 0, 1, self.probe_size, self.probe_size)
+        arena = torch.ones(plane.matrix_bytes, dtype=torch.uint8, device=self.device)
+        with torch.cuda.device_of(arena):
+            self.block_factor(BlockFactor(plane, plane, plane, 0, self.probe_size, 1.0))(arena)
+
+    def product(self, product: Product) -> Launch:
+        p = product
+        work = torch.from_numpy(work_list(p)).to(self.device)
+        rows, cols = p.tile_shape
+        addends = [*p.addends, *[(0.0, p.out)] * (_MOST_ADDENDS - len(p.addends))]
+        layouts = [(plane.rows * plane.cols, plane.cols) for plane in (p.a, p.b, p.out)]
+        flags = (len(p.addends), p.out_low is not None, p.out.transposed, p.mirror, p.dither)
+        form = (p.a.transposed, p.b.transposed, 32 if p.b_low or rows == 32 else 64)
+        flush_every = p.flush_every if p.flushes else 0
+        warps = 8 if rows * cols == 128 * 128 else 4
+
+        def launch(arena: Tensor) -> None:
+            triton_product[(len(work),)](
+                work,
+                *(plane and plane.tensor(arena) for plane in (p.a, p.a_low, p.b, p.b_low, p.out, p.out_low or p.out)),
+                tuple(plane.tensor(arena) for _, plane in addends),
+                tuple(weight for weight, _ in addends),
+                p.factor_tensor(arena),
+                *layouts,
+                p.scale,
+                p.shift,
+                p.factor_power,
+                *map(int, flags),
+                rows,
+                cols,
+                form,
+                flush_every,
+                num_warps=warps,
+                num_stages=3,
+                maxnreg=None if flush_every else MAXNREG,
+            )
+
+        return launch
+
+    def block_factor(self, factor: BlockFactor) -> Launch:
+        def launch(arena: Tensor) -> None:
+            planes = (plane.tensor(arena) for plane in factor.planes)
+            triton_block_factor[(factor.out.batch,)](
+                *planes,
+                factor.out.rows,
+                factor.corner // factor.size,
+                factor.gain,
+                factor.size,
+                num_warps=(factor.size // 32) ** 2 // 2 or 1,
+            )
+
+        return launch
