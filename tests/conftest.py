@@ -56,6 +56,24 @@ def target(request):
         yield request.param
 
 
+@pytest.fixture(autouse=True, scope="session")
+def interpreter_rounds_as_a_gpu_does():
+    """Triton's interpreter truncates float32 to bfloat16, where a GPU rounds to nearest."""
+    if torch.cuda.is_available() or not find_spec("triton"):
+        return
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def to_nearest(values, source, target, rounding):
+        if (source, target) != (tl.float32, tl.bfloat16):
+            return convert(values, source, target, rounding)
+        return torch.tensor(values, device="cpu").bfloat16().view(torch.uint16).numpy()
+
+    interpreter._convert_float = to_nearest
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

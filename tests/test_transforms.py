@@ -149,12 +149,12 @@ def test_sixteen_bit_parameters_add_up_small_steps_the_same_way_in_both_interfac
     tx, pure = fx.scale_by_lr(1e-4), torch.ones(3, dtype=dtype, device=target.device)
     grads, written = torch.ones_like(pure), pure.clone()
     pure_state, written_state = tx.init(pure), tx.init(written)
-    for _ in range(39):
+    for _ in range(40):
         updates, pure_state = tx.update(grads, pure_state, pure)
         pure = fx.apply_updates(pure, updates)
         tx.step_(grads, written_state, written)
     assert_identical(pure, written)
-    assert_identical(pure, torch.full_like(pure, 0.9961))
+    assert_identical(pure, torch.full_like(pure, 0.996))
 
 
 def test_a_modules_parameters_build_no_graph_and_match_in_both_interfaces(target):
