@@ -30,27 +30,28 @@ def execute(step: Step, engine: Engine) -> None:
     if present is not None:
         step.live = present if step.finite is None else present & step.finite
 
-    measured: list[tuple[Measure, Tensor]] = []
+    measured: list[tuple[Measure, tuple[Tensor, ...]]] = []
     for phase in plan.phases:
         if isinstance(phase, Sweep):
             engine.sweep(phase)
         elif isinstance(phase, Exchange):
             run_rounds(rounds_of(phase), EagerCourier(EagerEngine(step), phase))
-        elif isinstance(phase, Measure) and phase.raw:
-            assert raw is not None
-            measured.append((phase, _measure(step, phase, raw)))
         elif isinstance(phase, Measure):
-            squares = engine.squared_norms(phase.leaves)
-            if shards:
-                squares = shards.total(squares if present is None else squares.where(present, 0.0))
-            measured.append((phase, _measure(step, phase, squares)))
+            record = _measure(step, phase, raw) if phase.raw and raw is not None else None
+            if record is None or (plan.guarded and not step.plain):  # derivatives go through the gated gradients
+                squares = engine.squared_norms(phase.leaves)
+                if shards:
+                    squares = shards.total(squares if present is None else squares.where(present, 0.0))
+                gated = _measure(step, phase, squares)
+                record = gated if record is None else tuple(map(step.gate, gated, map(Tensor.detach, record)))
+            measured.append((phase, record))
         else:
             _call(step, phase)
 
     # Bookkeeping comes last, so that the host does it while the device works.
-    for phase, norms in measured:
+    for phase, (norms, scales) in measured:
         if phase.record_slots:
-            for slot, value in zip(phase.record_slots, (*norms, *step.scales[phase.position]), strict=True):
+            for slot, value in zip(phase.record_slots, (*norms, *scales), strict=True):
                 step.store(slot, value, gated=False)
     if not step.in_place:
         for leaf in plan.frozen:
@@ -60,7 +61,8 @@ def execute(step: Step, engine: Engine) -> None:
         step.store(SKIPPED, step.state[SKIPPED] + ~step.finite, gated=False)
 
 
-def _measure(step: Step, phase: Measure, squares: Tensor) -> Tensor:
+def _measure(step: Step, phase: Measure, squares: Tensor) -> tuple[Tensor, ...]:
+    """Sets the stage's scales, and returns its norms and those scales."""
     stage, members = phase.stage, constant(phase.members)
     squares = squares[members] if stage.segments is None else torch.where(members, squares, 0.0).sum(1)
     # The root has no derivative at zero.
@@ -71,7 +73,7 @@ def _measure(step: Step, phase: Measure, squares: Tensor) -> Tensor:
     if stage.per_segment:
         hyper = {stage.per_segment: torch.stack([hyper[label] for label in phase.labels])}
     step.scales[phase.position] = stage.checked(stage.rule(norms, **hyper), norms)
-    return norms
+    return norms, step.scales[phase.position]
 
 
 def _call(step: Step, phase: Call) -> None:

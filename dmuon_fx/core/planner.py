@@ -31,7 +31,7 @@ from .stages import (
 )
 from .state import counter_slots
 from .trace import Trace, in_plain_torch, trace
-from .tree import Leaf, leaf_paths, work_dtype
+from .tree import Leaf, flatten, leaf_paths, work_dtype
 
 
 def make_plan(
@@ -213,7 +213,7 @@ class _Planner:
         tree = self.tree
         if len(leaves) != tree.num_leaves:
             leaves = sorted(leaves, key=lambda leaf: leaf.path)
-            tree = optree.tree_structure({leaf.path: 0 for leaf in leaves})
+            tree = flatten({leaf.path: 0 for leaf in leaves})[1]
         wide = (leaf.placeholder().to(leaf.work_dtype) for leaf in leaves)
         values, state_tree = optree.tree_flatten(stage.init(tree.unflatten(wide)))
         first = len(self.slots)

@@ -66,7 +66,7 @@ class _Recorder(TorchDispatchMode):
         )
         if name == "_local_scalar_dense":
             raise ValueError(f"{self.where} reads a tensor's value in Python. Use torch.where and tensor arithmetic.")
-        if name.endswith("_") and any(torch._C._is_alias_of(args[0], tensor) for tensor in self.inputs.values()):
+        if name.endswith("_") and any(_same_memory(args[0], tensor) for tensor in self.inputs.values()):
             raise ValueError(f"{self.where} changes its argument in place ({name}). Return new tensors instead.")
         name = name.removesuffix("_")
         on_slice = any(isinstance(arg, Tensor) and arg.ndim for arg in torch.utils._pytree.tree_leaves(args))
@@ -84,6 +84,10 @@ class _Recorder(TorchDispatchMode):
         self.alive.append(result)
         self.values[id(result)] = Value(op.result)
         return result
+
+
+def _same_memory(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage() is b.untyped_storage()
 
 
 def trace(stage: Elementwise, leaf: Leaf, matrix_shape: tuple[int, int] | None) -> Trace:

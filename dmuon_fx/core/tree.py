@@ -59,7 +59,9 @@ def flatten(tree: PyTree) -> tuple[list[Any], optree.PyTreeSpec]:
 
 def leaf_paths(spec: optree.PyTreeSpec) -> list[str]:
     """Dotted paths, without the prefixes that DDP, torch.compile and activation checkpointing add."""
-    split = [[part for part in ".".join(map(str, path)).split(".") if part not in _WRAPPERS] for path in spec.paths()]
+    # A NamedTuple's entries are positions, but they have field names too.
+    dotted = [".".join(str(getattr(entry, "field", entry.entry)) for entry in path) for path in spec.accessors()]
+    split = [[part for part in path.split(".") if part not in _WRAPPERS] for path in dotted]
     while split and all(len(parts) > 1 and parts[0] == "module" for parts in split):
         split = [parts[1:] for parts in split]
     paths = [".".join(parts) or "param" for parts in split]

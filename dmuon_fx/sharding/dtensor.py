@@ -70,9 +70,13 @@ def wrap(shards: Sequence[Any], specs: Sequence[Spec]) -> list[Any]:
 
 
 def place_like(value: Any, spec: Spec) -> Any:
-    """`value` with these placements. It issues collectives if a DTensor has others."""
-    if spec_of(value) is None or placed_alike(value._spec, spec):
+    """`value` with these placements. It issues collectives if a DTensor has others. A plain tensor is whole."""
+    if placed_alike(spec_of(value), spec):
         return value
+    if spec_of(value) is None:
+        from torch.distributed.tensor import DTensor
+
+        value = DTensor.from_local(value, spec.mesh)
     return value.full_tensor() if spec is None else value.redistribute(spec.mesh, spec.placements)
 
 

@@ -1,0 +1,176 @@
+"""Inputs that have broken sharded Muon optimizers, and inputs that must be refused."""
+
+import optree
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_ranks
+from sharded import assert_matches, assert_replicas_identical, collectives, mesh_of, randn, recipe, shard, shard_like
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+import dmuon_fx as fx
+import oracle
+
+SHAPES = {"w": (7, 8), "v": (5, 6), "bias": (7,)}
+
+
+def polar_of(x, **options):
+    tx = fx.newton_schulz(schedule=fx.JORDAN, **options)
+    return tx.update(x, tx.init(x))[0]
+
+
+def diagonal(*values):
+    return torch.tensor(values, dtype=torch.float64).diag()
+
+
+def by_rows(whole, device):
+    return {path: shard(value, mesh_of(device), Shard(0)) for path, value in whole.items()}
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@on_ranks(2, gpu=(2,))
+def test_newton_schulz_sees_the_matrix_and_not_a_shard(device, dim):
+    result = polar_of(shard(diagonal(3, 4).to(device), mesh_of(device), Shard(dim)))
+    assert_matches(result, diagonal(0.722876, 1.119204).to(device), 1e-6)
+
+
+@on_ranks(4)
+def test_a_split_is_judged_on_the_whole_leaf(device):
+    fused = shard(torch.vstack([diagonal(10, 10), diagonal(1, 1)]), mesh_of(device), Shard(0))
+    assert_matches(polar_of(fused, matrices=fx.RowBlocks(2, 2)), diagonal(1.108111, 1.108111).repeat(2, 1), 1e-6)
+
+
+@on_ranks(2, 3, 4, gpu=(2,))
+def test_empty_and_uneven_shards_give_the_oracles_result_and_keep_the_global_shape(device):
+    for shape in [(5, 8), (7, 8), (1, 9), (9, 1)]:
+        for dim in (0, 1):
+            x = torch.randn(shape, dtype=torch.float64).to(device)
+            result = polar_of(shard(x, mesh_of(device), Shard(dim)))
+            assert_matches(result, oracle.polar(x, fx.JORDAN))
+            assert (result.placements, result.stride()) == ((Shard(dim),), x.stride())
+
+
+@on_ranks(4)
+def test_norms_count_each_element_once_over_mixed_meshes(device):
+    grid, tx = mesh_of(device, 2, 2), fx.segment_clip(1.0, segments="all")
+    for first, second in [(mesh_of(device), grid), (grid["a"], grid["b"]), (grid["b"], mesh_of(device))]:
+        grads = {
+            "sharded": shard(torch.tensor([3.0, 4.0]), first, Shard(0)),
+            "replicated": shard(torch.tensor([12.0]), second, *[Replicate()] * second.ndim),
+            "plain": torch.tensor([84.0]),
+        }
+        assert fx.clip_stats(tx.update(grads, tx.init(grads))[1])["all"]["norm"] == 85
+
+
+@pytest.mark.parametrize("path", ["w", "bias", "copy", "plain"])
+@on_ranks(2, 3, gpu=(2,))
+def test_an_infinity_on_one_rank_skips_the_step_on_all(device, path):
+    def spread(whole):
+        copy = shard(whole["copy"], mesh_of(device), Replicate())
+        return by_rows(whole, device) | {"copy": copy, "plain": whole["plain"].clone()}
+
+    whole, *steps = (randn(SHAPES | {"copy": (3,), "plain": (3, 4)}, device) for _ in range(4))
+    params, tx = spread(whole), recipe()
+    state, expected = tx.init(params), tx.init(whole)
+    for i, grads in enumerate(steps):
+        sharded = spread(grads)
+        if i != 1:
+            tx.step_(grads, expected, whole)
+        elif dist.get_rank() == 1:
+            getattr(sharded[path], "_local_tensor", sharded[path])[0] = torch.inf
+        tx.step_(sharded, state, params)
+    assert state["skipped"] == 1
+    assert_matches([params, state], [whole, expected | {"skipped": state["skipped"]}])
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+@on_ranks(2, 3, gpu=(2,))
+def test_a_gradient_missing_on_some_ranks_is_zero_there_and_missing_on_all_changes_nothing(device, guarded):
+    tx = recipe() if guarded else fx.chain(fx.momentum(), fx.segment_clip(0.1), fx.adamw_update(0.1, weight_decay=0.1))
+    whole = randn(SHAPES | {"unused": (6, 4), "unused_bias": (6,)}, device)
+    params = by_rows(whole, device)
+    state, expected = tx.init(params), tx.init(whole)
+    for step in range(3):
+        whole_grads = {path: torch.randn_like(value) for path, value in whole.items()}
+        if step:
+            whole_grads |= {"unused": None, "unused_bias": None}
+            for path in ("w", "bias"):
+                whole_grads[path].chunk(dist.get_world_size())[step - 1].zero_()
+        grads = {path: shard_like(grad, params[path]) for path, grad in whole_grads.items()}
+        if dist.get_rank() == step - 1:
+            grads |= {"w": None, "bias": None}
+        tx.step_(whole_grads, expected, whole)
+        if step == 1:
+            tx.step_(grads, state, params)
+        else:
+            updates, state = tx.update(grads, state, params)
+            fx.apply_updates_(params, updates)
+    assert_matches([params, state], [whole, expected])
+
+
+@on_ranks(2, gpu=(2,))
+def test_a_frozen_parameter_does_not_travel_until_it_thaws(device):
+    params = {"w": torch.nn.Parameter(by_rows(randn(SHAPES, device), device)["w"], requires_grad=False)}
+    tx = recipe()
+    for frozen in (True, False):
+        params["w"].requires_grad_(not frozen)
+        with collectives() as counts:
+            updates, _ = tx.update({"w": None}, tx.init(params), params)
+        assert (updates["w"] is None, counts["all_to_all"] == 0) == (frozen, frozen)
+
+
+@pytest.mark.parametrize("missing", [False, True])
+@pytest.mark.parametrize("op", ["sum", "avg"])
+@on_ranks(2, 3, gpu=(2,))
+def test_partial_gradients_are_summed_even_if_a_rank_has_none(device, op, missing):
+    mesh, tx, whole = mesh_of(device), recipe(), randn(SHAPES, device)
+    terms = [randn(SHAPES, device) for _ in range(mesh.size())]
+    params = {path: shard(value, mesh, Replicate()) for path, value in whole.items()}
+    grads = {path: DTensor.from_local(x.clone(), mesh, [Partial(op)]) for path, x in terms[dist.get_rank()].items()}
+    if missing and dist.get_rank() == 0:
+        grads = dict.fromkeys(grads)
+    state, expected = tx.init(params), tx.init(whole)
+    tx.step_(grads, state, params)
+    divisor = mesh.size() if op == "avg" else 1
+    tx.step_({path: sum(term[path] for term in terms[missing:]) / divisor for path in whole}, expected, whole)
+    assert_matches([params, state], [whole, expected])
+    assert_replicas_identical([params, state])
+    assert all(grad is None or torch.equal(grad.to_local(), terms[dist.get_rank()][k]) for k, grad in grads.items())
+
+
+@on_ranks(2)
+def test_gradients_and_updates_with_other_placements_are_redistributed(device):
+    mesh, tx, whole = mesh_of(device), recipe(), randn(SHAPES, device)
+    params = by_rows(whole, device)
+    grads = {
+        "w": shard(whole["w"], mesh, Shard(1)),
+        "v": DTensor.from_local(whole["v"] / 2, mesh, [Partial()]),
+        "bias": shard(whole["bias"], mesh, Replicate()),
+    }
+    assert_matches(tx.update(grads, tx.init(params), params), tx.update(whole, tx.init(whole), whole))
+    fx.apply_updates_(params, grads)
+    assert_matches(params, {path: 2 * value for path, value in whole.items()})
+
+
+@on_ranks(2)
+def test_bad_input_is_refused_on_every_rank_with_nothing_written(device):
+    mesh, tx, whole = mesh_of(device), recipe(), randn({"w": (8, 8)}, device)
+    params = by_rows(whole, device)
+    state = tx.init(params)
+    half = torch.zeros(4, 8)
+    for placement in (Partial(), _StridedShard(0, split_factor=2)):
+        with pytest.raises(ValueError, match="'w' has the placement"):
+            tx.init({"w": DTensor.from_local(half, mesh, [placement], shape=(8, 8), stride=(8, 1))})
+    with pytest.raises(ValueError, match=r"'w' has a local shard of shape \(4, 8\)"):
+        tx.init({"w": DTensor.from_local(half, mesh, [Shard(0)], shape=(6, 8), stride=(8, 1))})
+    with pytest.raises(ValueError, match="'w' is a plain tensor but its parameter is a DTensor"):
+        tx.step_(whole, state, params)
+    for other in (whole, {"w": shard(whole["w"], mesh, Shard(1))}):
+        with pytest.raises(ValueError, match=r"\['w'\] is a .* Call init\(\) after sharding"):
+            tx.step_(params, tx.init(other), params)
+    with pytest.raises(ValueError, match="plan must come from the parameters"):
+        tx.update(params | {"v": None}, state)
+    with pytest.raises(RuntimeError, match="cannot be differentiated"):
+        tx.update({"w": params["w"].clone().requires_grad_()}, state, params)
+    assert_matches([params, state], [whole, optree.tree_map(torch.zeros_like, tx.init(whole))], 0)

@@ -1,0 +1,206 @@
+"""Any layout gives the single-process result, with each matrix computed once."""
+
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_ranks
+from sharded import (
+    assert_matches,
+    assert_replicas_identical,
+    assert_steps_match,
+    collectives,
+    mesh_of,
+    randn,
+    recipe,
+    shard,
+    wire_in_16_bits,
+)
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+import dmuon_fx as fx
+import oracle
+from dmuon_fx.core.traffic import explain_sharding, traffic
+
+SHAPES = {
+    "five": (5, 8),
+    "seven": (7, 8),
+    "row": (1, 9),
+    "column": (9, 1),
+    "conv": (6, 3, 2, 2),
+    "experts": (5, 4, 6),
+    "grouped_experts": (3, 2, 4, 3),
+    "qkv": (12, 5),
+    "split": (12, 6),
+    "shuffled": (12, 6),
+}
+READINGS = {
+    "qkv": fx.RowBlocks(7, 3, 2),
+    "split": fx.Rearrange("(h d) i -> h d i", h=3),
+    "shuffled": fx.Rearrange("(d h) i -> h d i", h=3),
+}
+MESHES = {2: [(2,), (1, 2)], 3: [(3,)], 4: [(4,), (2, 2), (2, 1, 2)]}
+
+
+def random_placements(rng, mesh, ndim):
+    placements = [rng.choice([Replicate(), Shard(0), Shard(rng.randrange(ndim))]) for _ in mesh.shape]
+    if mesh.shape == (2, 2) and placements[0] == placements[1] != Replicate() and rng.random() < 0.6:
+        placements[0] = _StridedShard(placements[1].dim, split_factor=2)
+    return placements
+
+
+def scattered(whole, device, seed):
+    """Each leaf on a random mesh with random placements, or plain."""
+    rng, params = random.Random(seed), {}
+    for path, value in whole.items():
+        mesh = mesh_of(device, *rng.choice(MESHES[dist.get_world_size()]))
+        params[path] = shard(value, mesh, *random_placements(rng, mesh, value.ndim)) if rng.random() < 0.9 else value
+    return params
+
+
+@pytest.mark.parametrize("seed", range(4))
+@on_ranks(2, 3, 4, gpu=(2,))
+def test_random_layouts_and_readings_give_the_single_result_under_any_workspace_limit(device, seed):
+    whole = randn(SHAPES, device)
+    tx = fx.chain(fx.segment_clip(1.0), fx.muon_update(0.02, weight_decay=0.1, scale="original", matrices=READINGS))
+    with fx.workspace_limit([1, 8000, 30000, 1 << 30][seed]):
+        assert_steps_match(tx, whole, scattered(whole, device, seed))
+
+
+@pytest.mark.parametrize("seed", range(2))
+@on_ranks(2, 3, 4, gpu=(2,))
+def test_a_16_bit_wire_changes_only_rounding(device, seed):
+    whole = randn(SHAPES | {"large": (300, 70)}, device, torch.float32)
+    tx = fx.muon_update(0.02, matrices=READINGS, schedule=fx.POLAR_EXPRESS)
+    with wire_in_16_bits(), fx.workspace_limit([8000, 1 << 30][seed]):
+        assert_steps_match(tx, whole, scattered(whole, device, seed), 3e-2)
+
+
+@on_ranks(2, 3, gpu=(2,))
+def test_a_16_bit_wire_halves_the_bytes_and_keeps_the_whole_range_of_float32(device):
+    matrix, tx = oracle.with_spectrum(48, 64).to(device), fx.newton_schulz()
+    lopsided = torch.cat([torch.zeros(24, 64, device=device), 1e-30 * matrix[24:]])
+    stack = torch.stack([1e20 * matrix, 1e-20 * matrix]).expand(2, 2, 48, 64)
+    for values in [*(scale * matrix for scale in (0, 1e-36, 1e-12, 1, 1e12, 1e38)), lopsided, stack]:
+        grads = {"experts": shard(values.float(), mesh_of(device), Shard(values.ndim - 2))}
+        with wire_in_16_bits(), collectives() as counts:
+            updates, _ = tx.update(grads, tx.init(grads))
+        assert_matches(updates, {"experts": oracle.polar(values, fx.HALLEY).float()}, 2e-2)
+        assert values is stack or 0 < counts["bytes"] <= 2 * values.numel()
+
+
+@on_ranks(2, 4, gpu=(2,))
+def test_16_bit_parameters_keep_their_dtype_and_get_float32_updates(device):
+    whole = randn({"w": (24, 40), "b": (7,)}, device, torch.bfloat16)
+    params = {path: shard(value, mesh_of(device), Shard(0)) for path, value in whole.items()}
+    tx = recipe()
+    updates, state = tx.update(params, tx.init(params), params)
+    expected, _ = tx.update(whole, tx.init(whole), whole)
+    assert_matches([updates, fx.apply_updates(params, updates)], [expected, fx.apply_updates(whole, expected)], 5e-2)
+    assert (updates["w"] * 2).dtype == state["compensation"]["lost"]["w"].dtype == torch.float32
+
+
+@on_ranks(2, 3, 4)
+def test_every_kind_of_stage_gives_the_single_result(device):
+    def init(params):
+        return {"sum": {path: torch.zeros_like(param) for path, param in params.items()}, "peak": torch.tensor(0.0)}
+
+    def update(updates, state, params):
+        total = {path: state["sum"][path] + update * params[path] for path, update in updates.items()}
+        whole = getattr(total["conv"], "full_tensor", total["conv"].clone)()
+        return total | {"conv": whole}, {"sum": total, "peak": updates["seven"].max()}
+
+    tx = fx.chain(
+        fx.matrixwise(lambda x: x - x.mean(-2, keepdim=True), matrices=READINGS),
+        fx.momentum(),
+        fx.normwise(lambda norms: norms.mean() / (norms + 1)),
+        fx.newton_schulz(matrices=READINGS),
+        fx.matrixwise(lambda x: x.cumsum(-1), matrices=READINGS),
+        fx.from_functions(init, update),
+        fx.partition({"on": fx.scale_by_adam(), "off": fx.freeze()}, lambda path, _: "off" if path == "five" else "on"),
+        fx.scale_by_lr(0.1),
+    )
+    whole = randn(SHAPES, device)
+    params = {path: shard(value, mesh_of(device), Shard(0)) for path, value in whole.items()}
+    assert_steps_match(tx, whole, params, 1e-6)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@on_ranks(2, 3, 4)
+def test_each_matrix_is_computed_once_in_the_whole_mesh(device, seed):
+    computed = torch.zeros(())
+
+    def count(x):
+        computed.add_(0 if x.is_meta else len(x))
+        return x
+
+    tx = fx.chain(fx.replicated_over(), fx.matrixwise(count, matrices=READINGS))
+    grads = scattered(randn(SHAPES, device), device, seed)
+    tx.update(grads, tx.init(grads))
+    dist.all_reduce(computed)
+    assert computed == 5 + 5 + 6 + 3 + 3 + 3
+
+
+@on_ranks(2, 4, gpu=(2,))
+def test_local_experts_do_not_travel_and_clipping_adds_no_collective(device):
+    whole = randn({f"{i}.experts": (4, 6, 5) for i in range(5)}, device)
+    params = {path: shard(value, mesh_of(device), Shard(0)) for path, value in whole.items()}
+    tx = fx.chain(fx.segment_clip(1.0, segments=lambda path, _: path), fx.muon(0.1))
+    with collectives() as counts:
+        tx.step_(params, tx.init(params), params)
+    assert counts == {"all_reduce": 1}
+    assert "owners: no matrix travels" in explain_sharding(tx.plan(params))
+
+
+@on_ranks(3, 4)
+def test_explain_states_the_collectives_and_bytes_that_a_step_issues(device):
+    params, tx = scattered(randn(SHAPES, device), device, 1), fx.muon_update(0.1, matrices=READINGS)
+    with fx.workspace_limit(6000), collectives() as counts:
+        tx.update(params, tx.init(params), params)
+        found, text = traffic(tx.plan(params)), "\n".join(explain_sharding(tx.plan(params)))
+    assert counts == {"all_reduce": found.all_reduces, "all_to_all": found.all_to_alls, "bytes": found.bytes_sent}
+    assert found.all_to_alls > 2
+    assert all(word in text for word in ("seven: rank", "even share", f"{found.bytes_sent:,}"))
+
+
+@on_ranks(4)
+def test_pipeline_stages_step_their_own_trees_without_each_other(device):
+    mesh = mesh_of(device, 2, 2)["b"]
+    stage = dist.get_rank() // 2
+    whole = randn({f"layer{i}": (5 + stage, 8) for i in range(2 + stage)}, device)
+    params = {path: shard(value, mesh, Shard(0)) for path, value in whole.items()}
+    tx = recipe()
+    for tree in (whole, params):
+        state = tx.init(tree)
+        for _ in range(1 + stage):
+            tx.step_({path: value.sin() for path, value in tree.items()}, state, tree)
+    assert_matches(params, whole)
+
+
+@on_ranks(5)
+def test_a_two_dimensional_mesh_that_covers_part_of_the_world_gets_its_own_group(device):
+    mesh = torch.distributed.DeviceMesh(device, [[1, 2], [3, 4]])
+    if mesh.get_coordinate():
+        whole = randn({"a": (5, 8), "b": (7, 8)}, device)
+        params = {path: shard(value, mesh, Replicate(), Shard(0)) for path, value in whole.items()}
+        for tree in (whole, params):
+            recipe().step_({path: value.sin() for path, value in tree.items()}, recipe().init(tree), tree)
+        assert_matches(params, whole)
+
+
+@on_ranks(2, 4, gpu=(2,))
+def test_replicas_stay_identical_while_the_allocator_churns_under_collectives(device):
+    def churn(x):
+        for size in (576, 1152, 2304):
+            torch.full((size,), torch.nan, dtype=x.dtype, device=x.device)
+        return x.flip(-1)
+
+    whole = randn({f"w{i}": (24, 24) for i in range(16)}, device)
+    params = {path: shard(value, mesh_of(device), Replicate()) for path, value in whole.items()}
+    tx = fx.matrixwise(churn)
+    with fx.workspace_limit(8 * 4 * 576 * 8):
+        updates, _ = tx.update(params, tx.init(params))
+    assert_matches(updates, {path: value.flip(-1) for path, value in whole.items()}, 0)
+    assert_replicas_identical(updates)

@@ -1,0 +1,73 @@
+"""Plans for many ranks, made in one process: what one rank sends is what another expects."""
+
+import math
+
+import numpy as np
+import optree
+import pytest
+import torch
+
+import dmuon_fx as fx
+from benchmarks.sharding import llama_3_8b
+from dmuon_fx.core import rounds
+from dmuon_fx.core.owners import cost
+from dmuon_fx.core.plan import Exchange
+from dmuon_fx.core.planner import make_plan
+from dmuon_fx.core.traffic import traffic
+from dmuon_fx.core.tree import Leaf
+from dmuon_fx.sharding.layout import Layout
+from dmuon_fx.sharding.team import Team
+
+MATRICES = {path: shape for path, shape in llama_3_8b().items() if "proj" in path}
+
+
+@pytest.fixture(autouse=True)
+def wire_in_16_bits(monkeypatch):
+    monkeypatch.setattr(rounds, "wire_is_16_bits", lambda device: True)
+
+
+def plan_on(rank, mesh_shape, shapes):
+    """For leaves whose rows are cut by the mesh's last dimension."""
+    ranks = tuple(range(math.prod(mesh_shape)))
+    team, leaves = Team(ranks, rank, None), []
+    for path, shape in sorted(shapes.items()):
+        layout = Layout(shape, team, mesh_shape, ranks, ((len(mesh_shape) - 1,), *[()] * (len(shape) - 1)))
+        leaves.append(Leaf(len(leaves), path, torch.Size(shape), torch.float32, torch.device("meta"), layout))
+    return make_plan(fx.newton_schulz().nodes, leaves, optree.tree_structure(dict.fromkeys(shapes, 0)))
+
+
+def exchange_of(plan):
+    return next(phase for phase in plan.phases if isinstance(phase, Exchange))
+
+
+@pytest.mark.parametrize("ranks", [8, 64, 256, 1024])
+def test_llama_3_8b_is_balanced_and_its_buffers_fit_the_workspace(ranks):
+    plan = plan_on(0, (ranks,), MATRICES)
+    (flops,) = traffic(plan).flops.values()
+    costs = [cost(job.slab) for job in exchange_of(plan).jobs]
+    assert len(costs) == len(MATRICES) and math.isclose(flops.sum(), sum(costs))
+    assert flops.max() <= 1.1 * max(flops.mean(), *costs)
+    assert all(2 * sum(map(sum, round.splits)) < 1.001 * 2**30 for round in rounds.rounds_of(exchange_of(plan)))
+
+
+def test_all_ranks_together_send_at_most_four_bytes_a_parameter():
+    sent = sum(traffic(plan_on(rank, (8,), MATRICES)).bytes_sent for rank in range(8))
+    assert 3 < sent / sum(map(math.prod, MATRICES.values())) <= 4
+
+
+@pytest.mark.parametrize("mesh_shape", [(7,), (3, 4), (5, 1)], ids=str)
+def test_ranks_agree_on_every_split_and_every_offset_is_aligned(mesh_shape):
+    sizes = np.random.default_rng(0).integers(1, 40, (12, 3)).tolist()
+    shapes = {f"{i}.experts": tuple(size[i % 2 :]) for i, size in enumerate(sizes)}
+    with fx.workspace_limit(200_000):
+        plans = [rounds.rounds_of(exchange_of(plan_on(i, mesh_shape, shapes))) for i in range(math.prod(mesh_shape))]
+    for views in zip(*plans, strict=True):
+        sent, received, replied, returned = np.array([view.splits for view in views]).transpose(1, 0, 2)
+        assert (sent == received.T).all() and (replied == returned.T).all()
+        for view in views:
+            boxes = [box for owned in view.owned for box in owned.received + owned.replied]
+            assert all(item.offset % 8 == 0 for item in (*view.sent, *view.returned, *boxes))
+            for owned in view.owned:
+                numel = owned.slab.rows * owned.slab.cols
+                assert sum(math.prod(box.shape) for box in owned.received) == numel
+                assert sum(math.prod(box.shape) for box in owned.replied) == numel * math.prod(mesh_shape[:-1])
