@@ -1,14 +1,70 @@
 """Tells whether torch is differentiating, batching or tracing the current call."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._functorch import TransformType, get_unwrapped, maybe_get_level
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.autograd import forward_ad
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_FAKE, _PROXY = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 
 
 def is_plain(tensors: Iterable[object]) -> bool:
     """Whether work on `tensors` may bypass torch's dispatcher without anything being lost."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if is_traced() or is_transformed() or forward_ad._current_level >= 0:
         return False
     return not (torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in tensors))
+
+
+def is_traced() -> bool:
+    """Whether operations are being recorded, as by torch.compile or make_fx, or run on fake tensors."""
+    return torch.compiler.is_dynamo_compiling() or any(map(torch._C._get_dispatch_mode, (_FAKE, _PROXY)))
+
+
+def is_transformed() -> bool:
+    """Whether the call is inside a torch.func transform."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def carries_derivative(x: Tensor) -> bool:
+    """Whether autograd, forward AD or a torch.func transform at any depth differentiates what is computed from `x`."""
+    if not is_transformed():
+        return _is_tracked(x)
+    transform = retrieve_current_functorch_interpreter()
+    if maybe_get_level(x) == transform.level():
+        if transform.key() in (TransformType.Grad, TransformType.Jvp) and _is_tracked(x):
+            return True
+        x = get_unwrapped(x)
+    with transform.lower():
+        return carries_derivative(x)
+
+
+def _is_tracked(x: Tensor) -> bool:
+    # The level is spelled out because a compiled graph enters it without telling `forward_ad`.
+    return (x.requires_grad and torch.is_grad_enabled()) or torch._unpack_dual(x, level=0)[1] is not None
+
+
+def constant(x: Tensor) -> Tensor:
+    """A tensor that a plan holds, in a form that a trace accepts too."""
+    return torch.ops.aten.lift_fresh_copy(x) if is_traced() else x
+
+
+def compilable(fn: Callable[P, T], static_shapes: bool = True) -> Callable[P, T]:
+    """Makes torch.compile record the operations that `fn` runs, without reading its Python."""
+
+    @functools.wraps(fn)
+    def entry(*args: P.args, **kwargs: P.kwargs) -> T:
+        if torch.compiler.is_dynamo_compiling():
+            from .compiled.entry import call
+
+            return call(fn, args, kwargs, static_shapes)
+        return fn(*args, **kwargs)
+
+    return entry

@@ -8,6 +8,7 @@ from torch import Tensor
 from . import call
 from .compensation import COMPENSATION
 from .explain import explain
+from .modes import compilable
 from .plan import Plan
 from .planner import make_plan
 from .stages import Node, Stage, flat_stages
@@ -36,14 +37,17 @@ class Transform:
         check_untied(paths, values)
         return make_plan(self.nodes, leaves, tree)
 
+    @compilable
     def init(self, params: PyTree) -> State:
         """The state before the first step: nested dicts of tensors."""
         return initial_state(self.plan(params), [p.detach() for p in flatten(params)[0] if isinstance(p, Tensor)])
 
+    @compilable
     def update(self, grads: PyTree, state: State, params: PyTree = None) -> tuple[PyTree, State]:
         """The updates to add to `params`, and the next state. Changes none of its arguments."""
         return call.update(self.nodes, self.stages, grads, state, params)
 
+    @compilable
     def step_(self, grads: PyTree, state: State, params: PyTree) -> None:
         """Take one step in place: writes `params` and `state`, and leaves `grads` alone."""
         if params is None:

@@ -1,0 +1,54 @@
+"""Puts a whole call into dynamo's graph as one node, which the compiler's later stages run on fake tensors."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..transform import Transform
+from .blueprint import Blueprint, Splitter, join
+from .ops import as_operator
+
+_calls: list[tuple[Blueprint, tuple[type, ...]]] = []
+_results: dict[str, Blueprint] = {}
+
+
+def call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], static_shapes: bool) -> Any:
+    """`fn(*args, **kwargs)`, in a form that dynamo can trace."""
+    state = kwargs.get("state", args[2] if len(args) > 2 and isinstance(args[0], Transform) else None)
+    splitter = Splitter(count=state.get("count") if isinstance(state, dict) else None)
+    blueprint = splitter.split((fn, args, kwargs))
+    if any([type(value).__name__ == "DTensor" for value in splitter.values]):
+        return torch.compiler.disable(fn)(*args, **kwargs)
+    key = _register(blueprint, tuple(splitter.types))
+    outputs = _run(key, splitter.values, static_shapes)
+    return join(_result_of(key), splitter.types, outputs)
+
+
+@torch.compiler.assume_constant_result
+def _register(blueprint: Blueprint, types: tuple[type, ...]) -> str:
+    _calls.append((blueprint, types))
+    return str(len(_calls) - 1)
+
+
+# The key means nothing to another process. AOTAutograd's cache on disk refuses graphs that hold a function like this.
+@torch.compiler.allow_in_graph
+def _run(key: str, values: list[Any], static_shapes: bool) -> list[Tensor]:
+    blueprint, types = _calls[int(key)]
+    fn, args, kwargs = join(blueprint, types, list(map(_specialized, values)) if static_shapes else values)
+    splitter = Splitter(types)
+    _results[key] = splitter.split(as_operator(fn)(*args, **kwargs))
+    return splitter.values
+
+
+@torch.compiler.assume_constant_result
+def _result_of(key: str) -> Blueprint:
+    return _results[key]
+
+
+def _specialized(value: Any) -> Any:
+    """Plans are made for one shape. Taking a symbolic size as an int makes the compiler guard it."""
+    if isinstance(value, Tensor) and any(isinstance(size, torch.SymInt) for size in value.shape):
+        return value.view([int(size) for size in value.shape])
+    return value

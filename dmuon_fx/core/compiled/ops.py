@@ -1,0 +1,122 @@
+"""A step that nothing differentiates or batches, as one opaque operator.
+
+At run time the operator takes the ordinary step, kernels included, so the compiler never sees the leaves' arithmetic.
+"""
+
+import hashlib
+from collections.abc import Callable
+from inspect import unwrap
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..modes import carries_derivative, is_traced, is_transformed
+from ..state import State
+from ..transform import Transform
+from ..tree import PyTree, flatten, leaf_paths, work_dtype
+from .blueprint import Blueprint, Splitter, join
+
+# The compiler takes an operator's results to start on a multiple of this many bytes.
+_ALIGNMENT = 16
+
+
+class _Layout(NamedTuple):
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.size, self.stride, dtype=self.dtype, device=self.device)
+
+
+_steps: dict[str, tuple[Blueprint, list[type], list[_Layout]]] = {}
+
+# A step keeps tables and graphs of its own between calls, which may not live in a compiled graph's memory pool.
+_TAGS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
+torch.library.define("dmuon_fx::update", "(str key, Tensor[] tensors) -> Tensor[]", tags=_TAGS)
+torch.library.define("dmuon_fx::step_", "(str key, Tensor(a!)[] written, Tensor[] read) -> ()", tags=_TAGS)
+
+
+def as_operator(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """What to record for `fn`: an operator where one can stand for it, or else its own operations."""
+    if not is_traced() or is_transformed():
+        return fn
+    return {unwrap(Transform.update): _record_update, unwrap(Transform.step_): _record_step}.get(fn, fn)
+
+
+def _record_update(self: Transform, grads: PyTree, state: State, params: PyTree = None) -> tuple[PyTree, State]:
+    if any(map(carries_derivative, _tensors((self, grads, state)))):
+        return self.update(grads, state, params)
+    param_of = _by_path(params)
+    layouts = [_layout(grad, work_dtype(param_of.get(path, grad).dtype)) for path, grad in _by_path(grads).items()] + [
+        _layout(value, value.dtype) for value in flatten(state)[0] if isinstance(value, Tensor)
+    ]
+    key, tensors = _register((self, grads, state, params), layouts)
+    results = iter(torch.ops.dmuon_fx.update(key, [tensor.detach() for tensor in tensors]))
+    leaves, tree = flatten((grads, state))
+    return tree.unflatten(next(results) if isinstance(leaf, Tensor) else leaf for leaf in leaves)  # type: ignore[return-value]
+
+
+@torch.library.impl("dmuon_fx::update", "default")
+def _update(key: str, tensors: list[Tensor]) -> list[Tensor]:
+    blueprint, types, layouts = _steps[key]
+    with torch.no_grad():
+        results = [x for x in flatten(Transform.update(*join(blueprint, types, tensors)))[0] if x is not None]
+        # The compiler owns each result's memory and relies on its layout, but a step may hand back an argument.
+        taken = {tensor.data_ptr() for tensor in tensors}
+        for i, (result, layout) in enumerate(zip(results, layouts, strict=True)):
+            address = result.data_ptr()
+            if address in taken or address % _ALIGNMENT or result.stride() != layout.stride:
+                results[i] = layout.empty().copy_(result)
+            taken.add(address)
+    return results
+
+
+@torch.library.register_fake("dmuon_fx::update")
+def _(key: str, tensors: list[Tensor]) -> list[Tensor]:
+    return [layout.empty() for layout in _steps[key][2]]
+
+
+def _record_step(self: Transform, grads: PyTree, state: State, params: PyTree) -> None:
+    key, tensors = _register((state, params, self, grads), [])
+    written = len(_tensors((state, params)))
+    with torch.no_grad():
+        torch.ops.dmuon_fx.step_(key, tensors[:written], tensors[written:])
+
+
+@torch.library.impl("dmuon_fx::step_", "default")
+def _step(key: str, written: list[Tensor], read: list[Tensor]) -> None:
+    blueprint, types, _ = _steps[key]
+    state, params, transform, grads = join(blueprint, types, written + read)
+    transform.step_(grads, state, params)
+
+
+@torch.library.register_fake("dmuon_fx::step_")
+def _(key: str, written: list[Tensor], read: list[Tensor]) -> None:
+    return None
+
+
+def _register(arguments: tuple[Any, ...], layouts: list[_Layout]) -> tuple[str, list[Tensor]]:
+    # Inductor's cache on disk outlives this table. Another process finds its own step under the number, so the key has
+    # only to fix what the cached code assumes: the results' layouts.
+    key = f"{len(_steps)}-{hashlib.sha256(repr(layouts).encode()).hexdigest()[:16]}"
+    splitter = Splitter()
+    _steps[key] = (splitter.split(arguments), splitter.types, layouts)
+    return key, splitter.values
+
+
+def _layout(like: Tensor, dtype: torch.dtype) -> _Layout:
+    return _Layout(tuple(like.shape), tuple(map(int, torch.empty_like(like).stride())), dtype, like.device)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    splitter = Splitter()
+    splitter.split(value)
+    return splitter.values
+
+
+def _by_path(tree: PyTree) -> dict[str, Tensor]:
+    values, spec = flatten(tree)
+    return {path: value for path, value in zip(leaf_paths(spec), values, strict=True) if isinstance(value, Tensor)}
