@@ -15,7 +15,7 @@ Scalar: TypeAlias = float | Tensor
 Hyper: TypeAlias = Scalar | Callable[[Tensor], Scalar]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Bounded:
     """A schedule whose values are held to its hyperparameter's bounds."""
 

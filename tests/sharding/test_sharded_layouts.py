@@ -97,8 +97,11 @@ def test_16_bit_parameters_keep_their_dtype_and_get_float32_updates(device):
     params = {path: shard(value, mesh_of(device), Shard(0)) for path, value in whole.items()}
     tx = recipe()
     updates, state = tx.update(params, tx.init(params), params)
-    expected, _ = tx.update(whole, tx.init(whole), whole)
-    assert_matches([updates, fx.apply_updates(params, updates)], [expected, fx.apply_updates(whole, expected)], 5e-2)
+    expected, expected_state = tx.update(whole, tx.init(whole), whole)
+    # An update alone is a whole number of the parameter's ulps, so rounding moves it far.
+    lost, expected_lost = (x["compensation"]["lost"]["w"] for x in (state, expected_state))
+    assert_matches(updates["w"] + lost, expected["w"] + expected_lost, 3e-2)
+    assert_matches(fx.apply_updates(params, updates), fx.apply_updates(whole, expected), 1e-2)
     assert (updates["w"] * 2).dtype == state["compensation"]["lost"]["w"].dtype == torch.float32
 
 
