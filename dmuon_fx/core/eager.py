@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from .exchange import Courier
 from .hyper import as_tensor
 from .matrices import Slab
-from .plan import ElementwiseUse, MatrixwiseUse, Run, Sweep
+from .plan import ElementwiseUse, Exchange, MatrixwiseUse, Run, Sweep
 from .settings import current_workspace_limit
 from .stages import LeafView
 from .step import Step
@@ -43,6 +44,11 @@ class EagerEngine:
             each = len(slabs) // len(runs)
             for i, run in enumerate(runs):
                 self.finish(run, _join([results[i * each + j] for j in range(each)]))
+
+    def courier(self, exchange: Exchange) -> Courier:
+        from .eager_courier import EagerCourier
+
+        return EagerCourier(self, exchange)
 
     def start(self, run: Run) -> Tensor:
         """The update as the run's matrixwise stage gets it."""

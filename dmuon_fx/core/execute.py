@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 from ..sharding.dtensor import place_like, unwrap, wrap
-from .eager import EagerEngine
-from .eager_courier import EagerCourier
 from .exchange import run_rounds
 from .hyper import as_tensor
 from .modes import constant
@@ -35,7 +33,7 @@ def execute(step: Step, engine: Engine) -> None:
         if isinstance(phase, Sweep):
             engine.sweep(phase)
         elif isinstance(phase, Exchange):
-            run_rounds(rounds_of(phase), EagerCourier(EagerEngine(step), phase))
+            run_rounds(rounds_of(phase), engine.courier(phase))
         elif isinstance(phase, Measure):
             record = _measure(step, phase, raw) if phase.raw and raw is not None else None
             if record is None or (plan.guarded and not step.plain):  # derivatives go through the gated gradients

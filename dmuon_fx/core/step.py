@@ -7,8 +7,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from .exchange import Courier
 from .hyper import Scalar
-from .plan import Plan, Sweep
+from .plan import Exchange, Plan, Sweep
 from .shards import Shards
 from .tree import Leaf
 
@@ -59,9 +60,11 @@ class Step:
 
 
 class Engine(Protocol):
-    """A way to do the two things that touch every element. An engine serves one step."""
+    """A way to do the things that touch every element. An engine serves one step."""
 
     def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
         """A float64 vector over all the plan's leaves: these leaves' local squared norms, and zero elsewhere."""
 
     def sweep(self, sweep: Sweep) -> None: ...
+
+    def courier(self, exchange: Exchange) -> Courier: ...

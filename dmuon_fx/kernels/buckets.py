@@ -90,7 +90,7 @@ def add_jobs(program: Program, jobs: Sequence[Job], limit: int) -> int:
     for job in sorted(jobs, key=lambda job: job.padded):
         kinds.setdefault((job.schedule, min(job.padded)), []).append(job)
     for lanes in range(LANES, 0, -1):
-        buckets = [bucket for kind in kinds.values() for bucket in _fill(kind, limit // lanes, lanes)]
+        buckets = [bucket for kind in kinds.values() for bucket in _fill(kind, max(1, limit // lanes), lanes)]
         if all(bucket.size <= limit // lanes for bucket in buckets):
             break
     queues: list[list[Bucket]] = [[] for _ in range(lanes)]

@@ -10,11 +10,13 @@ from ...kernels.norms import SquaredNorms
 from ...kernels.product import Kernels
 from ...kernels.replay import LAST, Lane
 from ..eager import EagerEngine
-from ..plan import Run, Sweep
+from ..exchange import Courier
+from ..plan import Exchange, Run, Sweep
 from ..recent import Recent
 from ..settings import current_workspace_limit
 from ..step import Step
 from ..tree import Leaf
+from .courier import courier_for
 from .eligibility import obstacle, shared_order
 from .lowering import Lowering
 from .operands import StepProgram, is_dense, memory_order
@@ -51,6 +53,9 @@ class FusedEngine:
         program.run(step)
         if rest.runs:
             EagerEngine(step).sweep(rest)
+
+    def courier(self, exchange: Exchange) -> Courier:
+        return courier_for(self.step, self.kernels, exchange, self._once)
 
     def _prepare(self, runs: Sequence[Run]) -> tuple[StepProgram, Sweep]:
         step = self.step

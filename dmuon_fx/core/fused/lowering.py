@@ -35,7 +35,8 @@ class Lowering:
             yield row
 
     def job(self, slab: Slab) -> Job:
-        assert self.run.matrix and isinstance(schedule := self.run.matrix.stage.identity, Schedule)
+        schedule = self.run.matrix and self.run.matrix.stage.identity
+        assert isinstance(schedule, Schedule)
         first, size = slab.start * self.row_size, slab.rows * slab.cols
         return Job(
             schedule,
