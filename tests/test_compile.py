@@ -6,7 +6,6 @@ import sys
 from collections import OrderedDict, namedtuple
 
 import optree
-import oracle
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
@@ -14,9 +13,12 @@ from torch.autograd import forward_ad
 from torch.func import functional_call, grad, jvp, vmap
 
 import dmuon_fx as fx
+import oracle
 
 SHAPES = {"wide": (3, 5), "tall": (4, 3), "bias": (4,)}
 Pair = namedtuple("Pair", "first second")
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 runs a step outside the graph")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -100,10 +102,12 @@ def test_inductor_trains_a_module_as_the_oracle_does_and_compiles_once(device, s
 
 
 @pytest.mark.interpreter
+@pytest.mark.filterwarnings("error:.*may not alias")
 @pytest.mark.parametrize("step", [pure_step, step_in_place])
 def test_a_plain_step_is_one_operator_that_gives_the_uncompiled_result(target, traced, graphs, step):
-    tx, params = recipe(), random_tree(target.device, dtype=torch.float32)
-    grads, state = random_tree(target.device, dtype=torch.float32), tx.init(params)
+    params, grads = ([random_tree(target.device, dtype=torch.float32) for _ in range(2)] for _ in range(2))
+    tx = recipe()
+    state = tx.init(params)
     expected = step(tx, grads, clone(state), clone(params))
     assert_same(traced(step)(tx, grads, state, params), expected, 1e-6)
     assert sum("dmuon_fx" in name for name in graphs[0]) == 1
@@ -220,6 +224,16 @@ def test_derivatives_of_a_compiled_step_equal_finite_differences(device, traced,
         inside = {"grad": grad(loss), "jvp": lambda x: jvp(loss, (x,), (torch.ones_like(x),))[1]}
         actual = traced(lambda point: inside.get(mode, by_forward_ad)(point))(point)
     assert oracle.error(actual, expected) < 1e-5
+
+
+def test_a_step_that_dynamo_cannot_trace_runs_between_graphs():
+    tx, params, grads = recipe(lambda count: 0.1 if count < 1 else 0.2), random_tree("cpu"), random_tree("cpu")
+    compiled = torch.compile(lambda *arguments: pure_step(tx, *arguments), backend="eager")
+    state = tx.init(params)
+    for _ in range(2):
+        expected = pure_step(tx, grads, state, params)
+        params, state = compiled(grads, state, params)
+        assert_same((params, state), expected)
 
 
 def test_bad_input_to_a_compiled_step_names_the_leaf_and_writes_nothing(traced):

@@ -1,13 +1,13 @@
 """torch.func and forward AD through whole steps. Derivatives are checked against finite differences in float64."""
 
 import optree
-import oracle
 import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 
 import dmuon_fx as fx
+import oracle
 from dmuon_fx.core import orthogonalize as dispatch
 
 SHAPES = {"wide": (3, 5), "tall": (4, 3), "bias": (4,)}

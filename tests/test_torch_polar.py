@@ -2,11 +2,11 @@
 
 from contextlib import contextmanager
 
-import oracle
 import pytest
 import torch
 
 import dmuon_fx as fx
+import oracle
 from dmuon_fx.kernels.torch_polar import orthogonalize_with_torch
 
 SCHEDULES = [fx.HALLEY, fx.halley(quintics=3), fx.POLAR_EXPRESS, fx.JORDAN, fx.Schedule(((1.5, 0.0, -0.5),) * 3)]

@@ -11,7 +11,7 @@ from ..kernels.torch_polar import orthogonalize_with_torch
 from .engines import kernels_for
 from .modes import carries_derivative, compilable, is_plain
 
-# How vmap and the compiler reach plain memory. It has no derivative, and under jvp a missing one would be a silent zero.
+# How vmap and the compiler reach plain memory. It has no derivative: under jvp, that would be a silent zero.
 torch.library.define("dmuon_fx::orthogonalize", "(Tensor x, float[] quintics, float[]? rational) -> Tensor")
 
 

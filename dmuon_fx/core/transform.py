@@ -3,17 +3,20 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from torch import Tensor
-
+from ..sharding.team import world
 from . import call
 from .compensation import COMPENSATION
 from .explain import explain
 from .modes import compilable
 from .plan import Plan
 from .planner import make_plan
+from .recent import Recent
 from .stages import Node, Stage, flat_stages
 from .state import State, initial_state
 from .tree import PyTree, check_untied, describe, flatten, leaf_paths
+
+# A meta-gradient or an ensemble calls `init` on every iteration.
+_plans: Recent[Plan] = Recent(8)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,7 +38,7 @@ class Transform:
         paths = leaf_paths(tree)
         leaves = describe("params", paths, values)
         check_untied(paths, values)
-        return make_plan(self.nodes, leaves, tree)
+        return _plans.get((self.nodes, tree, leaves, world()), lambda: make_plan(self.nodes, leaves, tree))
 
     @compilable
     def init(self, params: PyTree) -> State:

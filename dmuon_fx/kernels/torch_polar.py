@@ -76,6 +76,8 @@ class TriangleProducts(TorchProducts):
 def orthogonalize_with_torch(x: Tensor, schedule: Schedule, plain: bool = False) -> Tensor:
     """`[batch, rows, cols]` to the same shape and dtype. `plain` says that nothing differentiates or traces this."""
     device = x.device.type
+    if device == "meta":
+        return torch.empty_like(x)
     # No setting touches float64, and autocast would still reach a backward pass that runs inside it.
     wide = x.dtype == torch.float64 or _rounds_float32(device) or (not plain and torch.is_autocast_enabled(device))
     dtype = torch.float64 if wide else torch.float32

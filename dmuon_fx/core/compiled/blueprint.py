@@ -16,7 +16,7 @@ from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
 
 from ..hyper import resolve
-from ..stages import Stage
+from ..stages import Replicas, Stage
 
 Blueprint: TypeAlias = int | tuple[str, Any, tuple["Blueprint", ...]]
 """A tensor's position among the values, or `(kind, detail, parts)`."""
@@ -34,6 +34,8 @@ class Splitter:
         """The step at which schedules are evaluated."""
 
     def split(self, value: Any) -> Blueprint:
+        if isinstance(value, Replicas) or (isinstance(value, Tensor) and type(value).__name__ == "DTensor"):
+            torch._dynamo.graph_break()  # a step over several ranks runs between graphs: compile without fullgraph
         if isinstance(value, Tensor):
             return self._value(value)
         if value is None or isinstance(value, (bool, str, torch.dtype, torch.device)):
@@ -119,5 +121,5 @@ def join(blueprint: Blueprint, types: Sequence[Any], values: Sequence[Any]) -> A
     number = values[detail]
     if kind == "hyper" and isinstance(number, torch.SymFloat):
         # Dynamo saw this number change. As a factor of a tensor it stays an input, and later values compile nothing.
-        return torch.ones((), dtype=torch.float64, device="cpu") * number
+        return torch.ones((), dtype=torch.float64, device="cpu") * number  # type: ignore[operator]
     return int(number) if isinstance(number, int | torch.SymInt) else float(number)

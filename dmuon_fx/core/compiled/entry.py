@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.eval_frame import skip_code
 
 from ..transform import Transform
 from .blueprint import Blueprint, Splitter, join
@@ -16,14 +17,18 @@ _results: dict[str, Blueprint] = {}
 
 def call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], static_shapes: bool) -> Any:
     """`fn(*args, **kwargs)`, in a form that dynamo can trace."""
+    if not torch.compiler.is_dynamo_compiling():  # it tried, and broke the graph
+        return torch.compiler.disable(fn)(*args, **kwargs)
     state = kwargs.get("state", args[2] if len(args) > 2 and isinstance(args[0], Transform) else None)
     splitter = Splitter(count=state.get("count") if isinstance(state, dict) else None)
     blueprint = splitter.split((fn, args, kwargs))
-    if any([type(value).__name__ == "DTensor" for value in splitter.values]):
-        return torch.compiler.disable(fn)(*args, **kwargs)
     key = _register(blueprint, tuple(splitter.types))
     outputs = _run(key, splitter.values, static_shapes)
     return join(_result_of(key), splitter.types, outputs)
+
+
+# Dynamo traces `call` whole, inside its caller, or not at all. It must not resume halfway after a graph break.
+skip_code(call.__code__)
 
 
 @torch.compiler.assume_constant_result

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from ..modes import carries_derivative, is_traced, is_transformed
 from ..state import State
@@ -70,6 +71,9 @@ def _update(key: str, tensors: list[Tensor]) -> list[Tensor]:
             address = result.data_ptr()
             if address in taken or address % _ALIGNMENT or result.stride() != layout.stride:
                 results[i] = layout.empty().copy_(result)
+            elif result.untyped_storage().nbytes() > result.nbytes:
+                # A slice of a shared allocation: give it a storage of its own, without a copy.
+                results[i] = from_dlpack(to_dlpack(result))
             taken.add(address)
     return results
 
