@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from torch import Tensor
+
 from ..sharding.team import world
 from . import call
 from .compensation import COMPENSATION
