@@ -1,5 +1,7 @@
 """Parameter shapes of the benchmark models, by name."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -39,3 +41,24 @@ WORKLOADS = {
 
 def random_tree(shapes: Shapes, device: str = "cuda", dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
     return {name: 0.02 * torch.randn(shape, device=device, dtype=dtype) for name, shape in shapes.items()}
+
+
+def with_gradients(params: dict[str, Tensor], grads: dict[str, Tensor]) -> dict[str, Tensor]:
+    for name, p in params.items():
+        p.requires_grad_().grad = grads[name]
+    return params
+
+
+def parameters(shapes: Shapes, device: str, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
+    return with_gradients(random_tree(shapes, device, dtype), random_tree(shapes, device, dtype))
+
+
+def overlapping_parameters(shapes: Shapes, device: str) -> dict[str, Tensor]:
+    """Windows into one buffer: they compile and plan as real ones do, in a fraction of the memory."""
+    buffer = 0.02 * torch.randn(max(map(math.prod, shapes.values())) + 128 * len(shapes), device=device)
+
+    def windows(first: int) -> dict[str, Tensor]:
+        starts = zip(shapes.items(), range(first, len(buffer), 128), strict=False)
+        return {name: buffer[start:][: math.prod(shape)].view(shape).data for (name, shape), start in starts}
+
+    return with_gradients(windows(0), windows(64))
