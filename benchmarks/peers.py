@@ -101,6 +101,32 @@ def batched_muon(orthogonalize: Orthogonalize, params: Params) -> Work:
     return step
 
 
+def functional_step(
+    dtype: torch.dtype, lr: Tensor, grads: Params, state: dict[str, Any], params: Params
+) -> tuple[Params, dict[str, Any]]:
+    """The whole step in plain operations that torch.func can transform. Matrices take Muon, and vectors AdamW."""
+    count, new_params, first, second = state["count"] + 1, {}, {}, {}
+    for ndim in (1, 2):
+        segment = {name: g for name, g in grads.items() if g.ndim == ndim}
+        scale = (1 / (torch.stack([g.norm() for g in segment.values()]).norm() + 1e-6)).clamp_max(1)
+        for name, g in segment.items():
+            g, p = g * scale, params[name]
+            if ndim == 2:
+                first[name], second[name] = MOMENTUM * state["m"][name] + g, state["v"][name]
+                polar = newton_schulz((g + MOMENTUM * first[name])[None], dtype)[0].to(g.dtype)
+                update = 0.2 * math.sqrt(max(g.shape)) * polar + WEIGHT_DECAY * p
+            else:
+                first[name], second[name] = state["m"][name].lerp(g, 0.1), state["v"][name].lerp(g * g, 0.001)
+                update = first[name] / (1 - 0.9**count) / ((second[name] / (1 - 0.999**count)).sqrt() + 1e-8)
+            new_params[name] = p - lr * update
+    return new_params, {"count": count, "m": first, "v": second}
+
+
+def functional_state(params: Params) -> dict[str, Any]:
+    first, second = ({name: torch.zeros_like(p) for name, p in params.items()} for _ in range(2))
+    return {"count": next(iter(params.values())).new_zeros(()), "m": first, "v": second}
+
+
 def _grads(params: Iterable[Tensor]) -> list[Tensor]:
     return [p.grad for p in params if p.grad is not None]
 

@@ -21,12 +21,12 @@ _context.set_forkserver_preload(["torch"])
 class Worker:
     """A process that runs functions on request. If one crashes or hangs, no other process is harmed."""
 
-    def __init__(self, cache: Path, patience: float) -> None:
+    def __init__(self, cache: Path | None, patience: float) -> None:
         self._pool, self._patience = ProcessPoolExecutor(1, _context), patience
         self._pid = self._pool.submit(_use_cache, cache).result()
 
-    def call(self, fn: Callable[..., T], *args: Any) -> T:
-        return self._pool.submit(fn, *args).result(self._patience)
+    def call(self, fn: Callable[..., T], *args: Any, patience: float = 0) -> T:
+        return self._pool.submit(fn, *args).result(patience or self._patience)
 
     def close(self) -> None:
         """Its GPU memory is free on return."""
@@ -37,9 +37,11 @@ class Worker:
             self._pid = 0
 
 
-def _use_cache(cache: Path) -> int:
+def _use_cache(cache: Path | None) -> int:
     os.setpgrp()  # so that its compilers' processes end with it
-    os.environ.update({name: str(cache / name.lower()) for name in _CACHES}, TORCHINDUCTOR_COMPILE_THREADS="4")
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "4"
+    if cache:
+        os.environ.update({name: str(cache / name.lower()) for name in _CACHES})
     threading.Thread(target=_end_with_parent, daemon=True).start()
     return os.getpid()
 

@@ -1,6 +1,7 @@
 """Parameter shapes of the benchmark models, by name."""
 
 import math
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -24,6 +25,38 @@ def gpt2(layers: int, width: int, vocabulary: int = 50257, positions: int = 1024
     for name, rows, cols in (("qkv", 3, 1), ("o", 1, 1), ("up", 4, 1), ("down", 1, 4)):
         layer |= {f"{name}_proj.weight": (rows * width, cols * width), f"{name}_proj.bias": (rows * width,)}
     return repeated(layer, layers) | {"embed.weight": (vocabulary, width), "pos_embed.weight": (positions, width)}
+
+
+def vit(layers: int, width: int) -> Shapes:
+    blocks = {name: shape for name, shape in gpt2(layers, width).items() if name.startswith("layers.")}
+    stem = {"patch_embed.weight": (width, 3, 16, 16), "pos_embed": (1, 197, width), "cls_token": (1, 1, width)}
+    return stem | blocks | {"head.weight": (1000, width), "head.bias": (1000,)}
+
+
+def resnet50() -> Shapes:
+    convolutions: Shapes = {"conv1": (64, 3, 7, 7)}
+    inputs = 64
+    for stage, blocks in enumerate((3, 4, 6, 3)):
+        width = 64 << stage
+        convolutions[f"layer{stage + 1}.0.downsample"] = (4 * width, inputs, 1, 1)
+        for block in range(blocks):
+            shapes = (width, inputs, 1, 1), (width, width, 3, 3), (4 * width, width, 1, 1)
+            convolutions |= {f"layer{stage + 1}.{block}.conv{i + 1}": shape for i, shape in enumerate(shapes)}
+            inputs = 4 * width
+    norms = {f"{name}_bn.{kind}": shape[:1] for name, shape in convolutions.items() for kind in ("weight", "bias")}
+    weights = {f"{name}.weight": shape for name, shape in convolutions.items()}
+    return weights | norms | {"fc.weight": (1000, inputs), "fc.bias": (1000,)}
+
+
+def mlp(*widths: int) -> Shapes:
+    layers = list(enumerate(pairwise(widths)))
+    return {f"{i}.weight": (rows, cols) for i, (cols, rows) in layers} | {f"{i}.bias": w[1:] for i, w in layers}
+
+
+def lora(base: Shapes, rank: int) -> Shapes:
+    layers = {name.removesuffix("weight"): shape for name, shape in base.items() if name.endswith("proj.weight")}
+    downs = {f"{name}lora_A.weight": (rank, cols) for name, (_, cols) in layers.items()}
+    return downs | {f"{name}lora_B.weight": (rows, rank) for name, (rows, _) in layers.items()}
 
 
 def repeated(layer: Shapes, times: int) -> Shapes:

@@ -1,0 +1,161 @@
+"""Every interface and many untuned inputs, each beside its fastest peer, and the growth from 500 to 5,000 leaves.
+
+Processes compile side by side, then take turns on the idle device. With one CPU thread, times are CPU time.
+"""
+
+import argparse
+import statistics
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+from .cases import CASES, GRAM, OURS, Case, small_leaves, whole
+from .contenders import reserved
+from .measure import Work, peak_bytes, print_table, seconds
+from .workers import Worker
+
+LEAVES = (500, 1000, 2000, 5000)
+_GROWTH = {f"growth-{count}": whole(small_leaves(count), shrinks=False) for count in LEAVES}
+_ALL = CASES | _GROWTH
+_BUDGET = 0.1  # seconds of timed steps for each contender, and at least three steps
+
+
+def _build(name: str, contender: str, device: str, tiny: bool) -> Work:
+    case = _ALL[name]
+    divisor = 32 if tiny else 4 if device == "cpu" and case.shrinks else 1
+    shapes = {path: tuple(max(n // divisor, min(n, 16)) for n in shape) for path, shape in case.shapes.items()}
+    return case.contenders[contender](case.make(dict(list(shapes.items())[: 12 if tiny else None]), device))
+
+
+def warm_up(name: str, contender: str, device: str, tiny: bool) -> float:
+    seconds(_build(name, contender, device, tiny))
+    return reserved()
+
+
+def measure(name: str, contender: str, device: str, tiny: bool) -> tuple[float, float]:
+    """Milliseconds, and on a GPU the peak scratch in MiB."""
+    work = _build(name, contender, device, tiny)
+    clock = _cpu_seconds if device == "cpu" and torch.get_num_threads() == 1 else seconds
+    start = time.perf_counter()
+    for i in range(4):  # graphs are captured on the second or third step
+        if i < 1 + (contender == OURS) or time.perf_counter() - start < _BUDGET:
+            seconds(work)
+    times: list[float] = []
+    while len(times) < 3 or (sum(times) < _BUDGET and len(times) < 50):
+        times.append(clock(work))
+    return 1e3 * statistics.median(times), peak_bytes(work) / 2**20 if device == "cuda" and name in _GROWTH else 0.0
+
+
+def _cpu_seconds(work: Work) -> float:
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
+def _is_healthy() -> bool:
+    seconds(reserved)
+    return True
+
+
+class Lane:
+    """A process and the cases that it has compiled."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args, self.worker = args, Worker(None, args.patience)
+        self.ready: list[tuple[str, str]] = []
+
+    def compile(self, queue: SimpleQueue[list[tuple[str, str]] | None]) -> None:
+        for pairs in iter(queue.get, None):
+            self.ready += [pair for pair in pairs if self.args.device == "cpu" or self.run(warm_up, *pair) is not None]
+
+    def run(self, fn: Callable[..., Any], name: str, contender: str) -> Any:
+        try:
+            return self.worker.call(fn, name, contender, self.args.device, self.args.tiny)
+        except Exception as error:
+            cause = "".join(traceback.format_exception(error.__cause__ or error))
+            print(f"{name}, {contender} failed: ...{cause[-900 if contender == OURS else -200 :]}", file=sys.stderr)
+        try:
+            self.worker.call(_is_healthy, patience=5)
+        except Exception:
+            self.worker.close()
+            self.worker = Worker(None, self.args.patience)
+        return None
+
+
+def contenders_of(name: str, device: str) -> list[str]:
+    skipped = GRAM if device == "cpu" else "fp32 loop"  # it would only lose
+    return [OURS] if name in _GROWTH else [x for x in _ALL[name].contenders if x != skipped]
+
+
+def run(args: argparse.Namespace, names: list[str]) -> dict[tuple[str, str], tuple[float, float]]:
+    pairs = [(name, contender) for name in names for contender in contenders_of(name, args.device)]
+    # A process compiles quack's kernels once for all its cases, so few processes get those, and they start first.
+    gram = [pair for pair in pairs if pair[1] == GRAM]
+    rest = sorted((pair for pair in pairs if pair[1] != GRAM), key=lambda pair: pair[0] != "compiled-training")
+    count = min(len(pairs), 10) if args.device == "cuda" else 1
+    queue: SimpleQueue[list[tuple[str, str]] | None] = SimpleQueue()
+    for item in (gram[0::3], gram[1::3], gram[2::3], *([pair] for pair in rest), *[None] * count):
+        queue.put(item)
+    lanes = [Lane(args) for _ in range(count)]
+    with ThreadPoolExecutor(count) as pool:
+        list(pool.map(lambda lane: lane.compile(queue), lanes))
+    owners, results = {pair: lane for lane in lanes for pair in lane.ready}, {}
+    for pair in filter(owners.__contains__, pairs):
+        if result := owners[pair].run(measure, *pair):
+            results[pair] = result
+            print(*pair, f"{result[0]:.2f} ms", sep=" | ", file=sys.stderr)
+        if args.device == "cuda":
+            owners[pair].run(_release, *pair)
+    for lane in lanes:
+        lane.worker.close()
+    return results
+
+
+def _release(*_: object) -> None:
+    torch.cuda.empty_cache()
+
+
+def _row(name: str, device: str, times: dict[tuple[str, str], float]) -> list[Any]:
+    others = [x for x in contenders_of(name, device) if x != OURS]
+    ranked = sorted((times[name, x], x) for x in others if (name, x) in times)
+    notes = [f"{x} {ms:.2f}" for ms, x in ranked[1:]] + [f"{x} failed" for x in others if (name, x) not in times]
+    ours, (ms, best) = times.get((name, OURS)), ranked[0] if ranked else ("", "")
+    return [name, ours or "failed", best, ms, ranked[0][0] / ours if ours and ranked else "", ", ".join(notes)]
+
+
+def report(names: list[str], device: str, results: dict[tuple[str, str], tuple[float, float]]) -> None:
+    cases: dict[str, Case] = {name: CASES[name] for name in names if name in CASES}
+    rows = [_row(name, device, {pair: ms for pair, (ms, _) in results.items()}) for name in cases]
+    if ratios := [row[4] for row in rows if row[4] and cases[row[0]].muon_on_kernels]:
+        rows.append(["geometric mean of the plain Muon cases", "", "", "", statistics.geometric_mean(ratios), ""])
+    if rows:
+        print_table(["case", "ms", "best peer", "its ms", "ratio", "other peers, ms"], rows)
+    if device == "cuda":
+        print("\n\\* Its kernels under foreach operations, without its torch.compile, which takes minutes here.")
+    if growth := [(count, *results[key]) for count in LEAVES if (key := (f"growth-{count}", OURS)) in results]:
+        print()
+        rows = [[count, ms, 1e3 * ms / count, scratch or ""] for count, ms, scratch in growth]
+        print_table(["leaves", "ms", "µs a leaf", "peak scratch, MiB"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=[*CASES, "growth"], default=[*CASES, "growth"])
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--patience", type=float, default=120, help="seconds until one measurement is given up")
+    parser.add_argument("--tiny", action="store_true", help="inputs so small that they only check the script")
+    args = parser.parse_args()
+    names = [name for chosen in args.cases for name in (_GROWTH if chosen == "growth" else [chosen])]
+    results = run(args, names)
+    report(names, args.device, results)
+    sys.exit(any((name, OURS) not in results for name in names))
+
+
+if __name__ == "__main__":
+    main()
