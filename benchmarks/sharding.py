@@ -29,6 +29,7 @@ from dmuon_fx.core.plan import Exchange, Job
 from dmuon_fx.core.traffic import traffic
 
 TX = fx.chain(fx.segment_clip(1.0), fx.muon(3e-4, weight_decay=0.1))
+WARM_UP = 4  # steps, in which the allocator settles and graphs are captured
 
 
 def llama_3_8b() -> Shapes:
@@ -57,19 +58,19 @@ def sharded_tree(shapes: Shapes, device: str) -> dict[str, Tensor]:
     return tree
 
 
-def time_steps(params: dict[str, Tensor], device: str, steps: int) -> tuple[float, float]:
-    """Median milliseconds until `step_` returns, and until the device is done."""
+def time_steps(params: dict[str, Tensor], device: str, steps: int) -> tuple[float, float, float]:
+    """Median milliseconds until `step_` returns and until the device is done, and the first step's seconds."""
     grads, state = {path: param * 1e-3 for path, param in params.items()}, TX.init(params)
     synchronize = torch.get_device_module(device).synchronize
     host, wall = [], []
-    for _ in range(steps + 2):
+    for _ in range(WARM_UP + steps):
         synchronize()
         start = time.perf_counter()
         TX.step_(grads, state, params)
         host.append(time.perf_counter() - start)
         synchronize()
         wall.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(host[2:]), 1e3 * statistics.median(wall[2:])
+    return 1e3 * statistics.median(host[WARM_UP:]), 1e3 * statistics.median(wall[WARM_UP:]), host[0]
 
 
 def bytes_of_all_ranks(jobs: list[Job]) -> int:
@@ -111,11 +112,11 @@ def main() -> None:
         if args.device == "cuda":
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("nccl" if args.device == "cuda" else "gloo")
-        host, wall = time_steps(sharded_tree(shapes, args.device), args.device, args.steps)
+        host, wall, _ = time_steps(sharded_tree(shapes, args.device), args.device, args.steps)
         if dist.get_rank() == 0:
             print(f"{dist.get_world_size()} ranks: {wall:.2f} ms a step, of which the host takes {host:.2f} ms")
         if dist.get_world_size() == 1:
-            host, wall = time_steps(random_tree(shapes, args.device), args.device, args.steps)
+            host, wall, _ = time_steps(random_tree(shapes, args.device), args.device, args.steps)
             print(f"plain tensors: {wall:.2f} ms a step, of which the host takes {host:.2f} ms")
         dist.barrier()
         dist.destroy_process_group()
@@ -123,13 +124,14 @@ def main() -> None:
 
     TX.plan({"w": torch.empty(2, 2), "b": torch.empty(2)})  # torch imports its meta kernels on first use
     titles = ["ranks", "busiest rank's FLOPs", "against the bound", "bytes a parameter", "rank 0 sends"]
-    titles += ["all-reduces + all-to-alls", "planning", *["host time"] * (args.device == "cuda")]
+    titles += ["all-reduces + all-to-alls", "planning", *["first step", "host time"] * (args.device == "cuda")]
     print("|", " | ".join(titles), "|\n|" + "---|" * len(titles))
     for ranks in args.ranks:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
         row = [f"{ranks:,}", *plan_figures(shapes)]
         if args.device == "cuda":
-            row.append(f"{time_steps(sharded_tree(shapes, 'cuda'), 'cuda', args.steps)[0]:.2f} ms")
+            host, _, first = time_steps(sharded_tree(shapes, "cuda"), "cuda", args.steps)
+            row += [f"{first:.2f} s", f"{host:.2f} ms"]
         print("|", " | ".join(row), "|", flush=True)
         dist.destroy_process_group()
 

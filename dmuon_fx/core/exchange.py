@@ -1,11 +1,12 @@
 """Drives an exchange's rounds: the collectives, their overlap with the products, and the buffers' lifetimes."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from ..sharding.team import Team
 from .rounds import Round
 
 
@@ -23,41 +24,51 @@ class Courier(Protocol):
 
 
 class _Flight:
-    """An all-to-all under way. It holds the source, which the allocator must not hand out before the wait."""
+    """A collective under way. It holds the source, which the allocator must not hand out before the wait."""
 
-    def __init__(self, round: Round, source: Tensor, gives: list[int], gets: list[int]) -> None:
-        self.source, self.target = source, _buffer(round, gets)
-        self.work = round.team.all_to_all(self.target, source, gets, gives)
+    def __init__(self, work: Any, result: Tensor, source: Tensor | None = None) -> None:
+        self.work, self.result, self.source = work, result, source
 
     def land(self) -> Tensor:
         self.work.wait()
-        target = self.target
-        del self.source, self.target, self.work
-        return target
+        result = self.result
+        del self.work, self.result, self.source
+        return result
 
 
 def run_rounds(rounds: Sequence[Round], courier: Courier) -> None:
     """While one round is computed, the next one's pieces and the last one's results are on their way."""
 
     def send(round: Round) -> _Flight:
-        sent = _buffer(round, round.splits.sent)
+        gives, gets = round.splits.sent, round.splits.received
+        sent, received = _buffer(round, sum(gives)), _buffer(round, sum(gets))
         courier.pack(round, sent)
-        return _Flight(round, sent, round.splits.sent, round.splits.received)
+        return _Flight(round.team.all_to_all(received, sent, gets, gives), received, sent)
 
     def reply(round: Round, inbound: _Flight) -> _Flight:
-        received, replied = inbound.land(), _buffer(round, round.splits.replied)
+        gives, gets = round.splits.replied, round.splits.returned
+        received, replied = inbound.land(), _buffer(round, sum(gives))
         courier.compute(round, received, replied)
-        return _Flight(round, replied, round.splits.replied, round.splits.returned)
+        returned = _buffer(round, round.size)
+        window = returned.zero_()[round.window] if round.copies else returned
+        return _Flight(round.team.all_to_all(window, replied, gets, gives), returned, replied)
 
-    inbound, outbound = [], []
+    def share(team: Team, outbound: _Flight) -> _Flight:
+        returned = outbound.land()
+        return _Flight(team.start_sum_(returned.view(torch.int32)), returned)  # as integers, every bit survives
+
+    inbound: list[_Flight] = []
+    outbound: list[_Flight] = []
     for i in range(len(rounds) + 2):
         if i < len(rounds):
             inbound.append(send(rounds[i]))
+        for team in rounds[i - 2].copies if i >= 2 else ():
+            outbound[i - 2] = share(team, outbound[i - 2])
         if 1 <= i <= len(rounds):
             outbound.append(reply(rounds[i - 1], inbound[i - 1]))
         if i >= 2:
             courier.unpack(rounds[i - 2], outbound[i - 2].land())
 
 
-def _buffer(round: Round, splits: list[int]) -> Tensor:
-    return torch.empty(sum(splits), dtype=round.dtype, device=round.device)
+def _buffer(round: Round, size: int) -> Tensor:
+    return torch.empty(size, dtype=round.dtype, device=round.device)

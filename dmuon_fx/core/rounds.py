@@ -1,6 +1,7 @@
 """An exchange as rounds of two all-to-alls, worked out from metadata alone, and only for this rank.
 
 A round has four buffers: `sent` goes to the owners' `received`, and their `replied` comes back as `returned`.
+Only the owner's replica sends and is replied to. Replicas then share `returned`, which lies alike on all of them.
 Sizes and offsets count elements of the wire's dtype. An offset points at the values, past any header.
 """
 
@@ -24,7 +25,9 @@ HEADER = 8
 
 # Even if one round would fit, several let the products of one hide the collectives of the next.
 _ROUNDS_TO_OVERLAP = 3
-_BYTES_WORTH_A_ROUND = 64 << 20
+_BYTES_WORTH_A_ROUND = 32 << 20
+# While a round is computed, it holds two buffers, and so do the rounds before and after it.
+_BUFFERS_AT_ONCE = 6
 
 
 class Piece(NamedTuple):
@@ -48,9 +51,8 @@ class Owned(NamedTuple):
     leaf: int
     slab: Slab
     received: tuple[Box, ...]
-    """They tile the slab once."""
     replied: tuple[Box, ...]
-    """They tile it once for each replica."""
+    """The same boxes, which tile the slab, at their offsets in the reply."""
 
 
 class Splits(NamedTuple):
@@ -71,6 +73,12 @@ class Round:
     owned: tuple[Owned, ...]
     returned: tuple[Piece, ...]
     splits: Splits
+    window: slice
+    """The part of `returned` that this rank's replica owns, which is what the all-to-all fills."""
+    size: int
+    """Of the whole of `returned`."""
+    copies: tuple[Team, ...]
+    """The other replicas' parts come by a sum over each of these, in which all ranks but one add zeros."""
     completes: tuple[int, ...]
     """The leaves that have no slab in a later round, whether or not this rank holds any of them."""
 
@@ -98,15 +106,17 @@ def rounds_of(exchange: Exchange) -> tuple[Round, ...]:
 
 
 def _plan_rounds(exchange: Exchange, limit: int) -> tuple[Round, ...]:
-    wires: dict[tuple[Team, torch.dtype, torch.device], list[Job]] = {}
+    wires: dict[tuple[Team, torch.dtype, torch.device, object], list[Job]] = {}
     wire_of = {
-        run.leaf.index: wires.setdefault((_layout(run).team, wire_dtype(run), run.leaf.device), [])
+        run.leaf.index: wires.setdefault(
+            (_layout(run).team, wire_dtype(run), run.leaf.device, _layout(run).copying), []
+        )
         for run in exchange.runs
     }
     for job in exchange.jobs:
         wire_of[job.run.leaf.index].append(job)
     rounds = []
-    for (team, dtype, device), jobs in wires.items():
+    for (team, dtype, device, _), jobs in wires.items():
         buckets = list(_buckets(jobs, len(team), dtype.itemsize, limit))
         last = {job.run.leaf.index: i for i, bucket in enumerate(buckets) for job in bucket}
         for i, bucket in enumerate(buckets):
@@ -116,16 +126,16 @@ def _plan_rounds(exchange: Exchange, limit: int) -> tuple[Round, ...]:
 
 
 def _buckets(jobs: Sequence[Job], ranks: int, itemsize: int, limit: int) -> Iterator[list[Job]]:
-    """Two rounds are in flight, in half the limit: an eighth each for a rank's pieces and for the slabs it owns."""
-    needs = [_owner_elements(job) * itemsize for job in jobs]
-    busiest = np.bincount([job.owner for job in jobs], needs).max()
-    most_owned = min(limit // 8, max(busiest / _ROUNDS_TO_OVERLAP, _BYTES_WORTH_A_ROUND))
+    """The buffers in flight take half the limit."""
+    extents = [np.where(job.held, job.held + HEADER + ALIGNMENT, 0) * itemsize for job in jobs]
+    needs = [extent.sum() // _layout(job.run).replicas for job, extent in zip(jobs, extents, strict=True)]
+    busiest, most = np.bincount([job.owner for job in jobs], needs).max(), limit // (2 * _BUFFERS_AT_ONCE)
+    most_owned = min(most, max(busiest / _ROUNDS_TO_OVERLAP, _BYTES_WORTH_A_ROUND))
     bucket: list[Job] = []
     owned, held = np.zeros(ranks), np.zeros(ranks)
-    for job, need in zip(jobs, needs, strict=True):
-        pieces = job.held * (2 * itemsize)
+    for job, need, pieces in zip(jobs, needs, extents, strict=True):
         full = owned[job.owner] and owned[job.owner] + need > most_owned
-        if bucket and (full or (held + pieces).max() > limit // 8):
+        if bucket and (full or (held + pieces).max() > most):
             yield bucket
             bucket, owned, held = [], np.zeros(ranks), np.zeros(ranks)
         bucket.append(job)
@@ -134,34 +144,31 @@ def _buckets(jobs: Sequence[Job], ranks: int, itemsize: int, limit: int) -> Iter
     yield bucket
 
 
-def _owner_elements(job: Job) -> int:
-    return job.slab.count * job.slab.rows * job.slab.cols * (1 + _layout(job.run).replicas)
-
-
 def _round(jobs: list[Job], team: Team, dtype: torch.dtype, device: torch.device, completes: tuple[int, ...]) -> Round:
     header = HEADER if dtype == torch.float16 else 0
-    held = [job for job in jobs if job.held[team.me]]
-    # Of all replicas, the owner's own sends, so that pieces stay within its shard group.
-    giving = [job for job in held if _layout(job.run).replica[team.me] == _layout(job.run).replica[job.owner]]
-    sent, sent_splits = _pieces(giving, team, header)
-    returned, returned_splits = _pieces(held, team, 0)
+    layout = _layout(jobs[0].run)
+    ours = layout.replica == layout.replica[team.me]
+    held = sorted((job for job in jobs if job.held[team.me]), key=lambda job: (layout.replica[job.owner], job.owner))
+    sent, sent_splits = _pieces([job for job in held if ours[job.owner]], team, header)
+    returned, by_owner = _pieces(held, team, 0)
+    first, returned_splits = int(by_owner[layout.replica < layout.replica[team.me]].sum()), by_owner * ours
 
     mine = [job for job in jobs if job.owner == team.me]
-    replies = np.array([job.held for job in mine], dtype=np.int64).reshape(len(mine), len(team))
-    receipts = replies.copy()
-    for sizes, job in zip(receipts, mine, strict=True):
-        sizes *= _layout(job.run).replica == _layout(job.run).replica[team.me]
-    received, received_splits = _boxes(mine, receipts, header)
-    replied, replied_splits = _boxes(mine, replies, 0)
+    sizes = np.array([job.held for job in mine], dtype=np.int64).reshape(len(mine), len(team)) * ours
+    received, received_splits = _boxes(mine, sizes, header)
+    replied, replied_splits = _boxes(mine, sizes, 0)
     owned = tuple(Owned(job.run.leaf.index, job.slab, received[i], replied[i]) for i, job in enumerate(mine))
-    splits = Splits(sent_splits, received_splits, replied_splits, returned_splits)
-    return Round(team, dtype, device, sent, owned, returned, splits, completes)
+    splits = Splits(sent_splits.tolist(), received_splits, replied_splits, returned_splits.tolist())
+    window, size = slice(first, first + sum(splits.returned)), int(by_owner.sum())
+    return Round(
+        team, dtype, device, sent, owned, returned, splits, window, size, layout.copies if size else (), completes
+    )
 
 
-def _pieces(jobs: list[Job], team: Team, header: int) -> tuple[tuple[Piece, ...], list[int]]:
-    """A buffer of this rank's pieces: by owner, then in the jobs' order."""
-    pieces, splits, offset = [], [0] * len(team), 0
-    for job in sorted(jobs, key=lambda job: job.owner):
+def _pieces(jobs: list[Job], team: Team, header: int) -> tuple[tuple[Piece, ...], np.ndarray]:
+    """A buffer of this rank's pieces, in the jobs' order, and how much of it each owner has."""
+    pieces, splits, offset = [], np.zeros(len(team), dtype=np.int64), 0
+    for job in jobs:
         leaf, numel = job.run.leaf, int(job.held[team.me])
         start, stop = leaf.local_rows(job.slab.start, job.slab.stop)
         pieces.append(Piece(leaf.index, start * (numel // (stop - start)), numel, offset + header))

@@ -20,6 +20,8 @@ class Traffic:
     all_to_alls: int
     bytes_sent: int
     """By this rank to the others, in all-to-alls."""
+    bytes_shared: int
+    """The size of the all-reduces that take results to other replicas."""
 
 
 def traffic(plan: Plan) -> Traffic:
@@ -30,7 +32,8 @@ def traffic(plan: Plan) -> Traffic:
         for round in rounds
         for splits in (round.splits.sent, round.splits.replied)
     )
-    return Traffic(plan.flops, sums * len(plan.teams), 2 * len(rounds), sent)
+    shared = [round.size * round.dtype.itemsize for round in rounds for _ in round.copies]
+    return Traffic(plan.flops, sums * len(plan.teams) + len(shared), 2 * len(rounds), sent, sum(shared))
 
 
 def explain_sharding(plan: Plan) -> list[str]:
@@ -56,4 +59,5 @@ def explain_sharding(plan: Plan) -> list[str]:
             f"{flops.max() / flops.mean():.2f}× an even share"
         )
     lines.append(f"collectives a step: {found.all_reduces} all-reduce, {found.all_to_alls} all-to-all")
-    return [*lines, f"bytes a step: this rank sends {found.bytes_sent:,}"]
+    shared = f", and all-reduces {found.bytes_shared:,} with other replicas" if found.bytes_shared else ""
+    return [*lines, f"bytes a step: this rank sends {found.bytes_sent:,}{shared}"]

@@ -1,5 +1,6 @@
 """Brings the blocks of each packed matrix to one scale, and finds the factor that gives it unit norm."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
@@ -7,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .pass_library import EXPONENT_STEP
+from .pass_library import EXPONENT_STEP, scale_of
 from .product import Launch, Region
 from .rows import BLOCK
 from .tiled_polar import Stacks
@@ -16,8 +17,11 @@ _CHECKED_TOGETHER = 8
 
 
 @triton.jit
-def agree_on_scale(records, starts, factors):
-    """Replaces each block's exponent step with what the block must be multiplied by."""
+def agree_on_scale(records, starts, factors, UNIT_NORM: tl.constexpr):
+    """Replaces each block's exponent step with what the block must be multiplied by.
+
+    The matrix's factor then takes it to unit norm, or else back to its true values.
+    """
     matrix = tl.program_id(0)
     start, end = tl.load(starts + matrix), tl.load(starts + matrix + 1)
     steps = tl.zeros((4096,), tl.float32)
@@ -33,9 +37,12 @@ def agree_on_scale(records, starts, factors):
         shrink = (tl.maximum(127 - EXPONENT_STEP * below, 0) << 23).to(tl.float32, bitcast=True)
         tl.store(records + 2 * blocks, tl.where(squares > 0, shrink, 1.0), blocks < end)
         totals += squares * shrink * shrink
-    total = tl.sum(totals)
-    # The last term turns an infinite matrix into NaN, not zero.
-    tl.store(factors + matrix, tl.where(total == 0, 0.0, tl.div_rn(1.0, tl.sqrt_rn(total))) + 0 * total)
+    if UNIT_NORM:
+        total = tl.sum(totals)
+        # The last term turns an infinite matrix into NaN, not zero.
+        tl.store(factors + matrix, tl.where(total == 0, 0.0, tl.div_rn(1.0, tl.sqrt_rn(total))) + 0 * total)
+    else:
+        tl.store(factors + matrix, scale_of(top.to(tl.int32)))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -55,6 +62,17 @@ def records_for(stacks: Stacks) -> Region:
     return Region(8 * stacks.planes[0].region.size // (2 * BLOCK))
 
 
+def find_scales(blocks: Sequence[int], records: int, scales: int, device: torch.device) -> Launch:
+    """For tensors of this many blocks each, with records and scales at these offsets in the arena."""
+    starts = torch.tensor([*accumulate(blocks, initial=0)], dtype=torch.int32, device=device)
+
+    def launch(arena: Tensor) -> None:
+        floats = arena.view(torch.float32)
+        agree_on_scale[(len(blocks),)](floats[records // 4 :], starts, floats[scales // 4 :], False, num_warps=16)
+
+    return launch
+
+
 def normalize(stacks: Stacks, records: Region, device: torch.device) -> Launch:
     sizes = [plane.rows * plane.cols // BLOCK for plane in stacks.planes for _ in range(plane.batch)]
     starts, blocks = torch.tensor([*accumulate(sizes, initial=0)], dtype=torch.int32, device=device), sum(sizes)
@@ -64,7 +82,7 @@ def normalize(stacks: Stacks, records: Region, device: torch.device) -> Launch:
     def launch(arena: Tensor) -> None:
         floats = arena.view(torch.float32)
         recorded, packed = floats[records.offset // 4 :], stacks.planes[0].tensor(arena)
-        agree_on_scale[(len(sizes),)](recorded, starts, floats[factors.offset // 4 :], num_warps=16)
+        agree_on_scale[(len(sizes),)](recorded, starts, floats[factors.offset // 4 :], True, num_warps=16)
         rescale_blocks[(-(-blocks // _CHECKED_TOGETHER),)](packed, recorded, blocks, BLOCK, _CHECKED_TOGETHER)
 
     return launch

@@ -75,16 +75,34 @@ def unpack(entry, span):
 
 
 @triton.jit
-def pack(entry, record_entry, span, value):
-    """Writes the block in fp16 at a scale of its own, and records that scale's step and the sum of squares."""
+def narrow(span, value):
+    """The block in fp16 at a scale of its own, and that scale's step."""
     value = tl.where(span[2], value, 0.0)
     step = (tl.max(tl.abs(value)).to(tl.int32, bitcast=True) >> 23 & 0xFF) // EXPONENT_STEP
     root = (127 + 65 - step * (EXPONENT_STEP // 2) << 23).to(tl.float32, bitcast=True)  # the scale itself may overflow
-    packed = (value * root * root).to(tl.float16)
+    return (value * root * root).to(tl.float16), step
+
+
+@triton.jit
+def scale_of(step):
+    """What undoes `narrow`."""
+    root = (127 - 65 + step * (EXPONENT_STEP // 2) << 23).to(tl.float32, bitcast=True)
+    return root * root
+
+
+@triton.jit
+def record(entry, span, packed, step):
+    pair = _pointer(entry, tl.float32, False) + 2 * span[3]
+    tl.store(pair, step.to(tl.float32))
+    tl.store(pair + 1, tl.sum(packed.to(tl.float32) * packed.to(tl.float32)))
+
+
+@triton.jit
+def pack(entry, record_entry, span, value):
+    """Writes the narrowed block, and records its step and its sum of squares."""
+    packed, step = narrow(span, value)
     tl.store(_padded(entry, span), packed)
-    record = _pointer(record_entry, tl.float32, False) + 2 * span[3]
-    tl.store(record, step.to(tl.float32))
-    tl.store(record + 1, tl.sum(packed.to(tl.float32) * packed.to(tl.float32)))
+    record(record_entry, span, packed, step)
 
 
 @triton.jit

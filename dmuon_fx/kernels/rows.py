@@ -14,7 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
-from . import pass_library
+from . import pass_library, wire_library
 from .formula import Formula, Value
 from .operations import expression
 
@@ -93,6 +93,22 @@ class Row:
     def sum_squares(self, sums: Address, value: str) -> None:
         self._writes.append(f"lib.sum_squares({self._entry(sums)}, span, {value})")
 
+    def send(self, piece: Address, records: Address, value: str) -> None:
+        self._writes.append(f"wire.send({self._several(piece, records)}, span, {value})")
+
+    def receive(self, piece: Address) -> str:
+        return self._read(f"wire.receive({self._array(piece)}, span)")
+
+    def seal(self, piece: Address, header: Address, records: Address, scale: Address) -> None:
+        self._writes.append(f"wire.seal({self._several(piece, header, records, scale)}, row, span, {BLOCK})")
+
+    def gather(self, buffer: Address, header: Address, lookup: Address, starts: Address, vector: int) -> str:
+        """One matrix from scaled pieces. `header` is where that of a piece at the buffer's start would be."""
+        return self._read(f"wire.gather({self._several(buffer, header, lookup, starts)}, row, span, {vector})")
+
+    def scatter(self, buffer: Address, lookup: Address, starts: Address, vector: int, value: str) -> None:
+        self._writes.append(f"wire.scatter({self._several(buffer, lookup, starts)}, row, span, {value}, {vector})")
+
     def source(self) -> str:
         body = [
             f"row = table + {len(self.entries)} * tl.load(block_rows + tl.program_id(0))",
@@ -114,6 +130,9 @@ class Row:
             self.entries.append(address)
         return f"row + {self.arrays[address]}"
 
+    def _several(self, array: Address, *others: Address) -> str:
+        return ", ".join([self._array(array), *map(self._entry, others)])
+
     def _read(self, value: str) -> str:
         return self._reads.setdefault(value, f"r{len(self._reads)}")
 
@@ -127,6 +146,6 @@ def kernel_from(source: str) -> Any:
     # Triton reads a function's source through `inspect`, which asks `linecache`.
     name = f"<dmuon_fx pass {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
-    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "lib": pass_library}
+    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "lib": pass_library, "wire": wire_library}
     exec(compile(source, name, "exec"), scope)
     return triton.jit(scope["elementwise_pass"])

@@ -122,7 +122,10 @@ def _layout(where: str, spec: Spec, shape: tuple[int, ...]) -> Layout | None:
         )
     if mesh.size() == 1:
         return None
-    return Layout(shape, team_of_mesh(mesh), sizes, tuple(mesh.mesh.flatten().tolist()), tuple(map(tuple, cuts)))
+    uncut = [axis for axis, placement in enumerate(spec.placements) if type(placement) is Replicate and sizes[axis] > 1]
+    copies = tuple(team_of_group(mesh.get_group(axis)) for axis in uncut)
+    ranks = tuple(mesh.mesh.flatten().tolist())
+    return Layout(shape, team_of_mesh(mesh), sizes, ranks, tuple(map(tuple, cuts)), copies)
 
 
 def pending_sum(grad: Spec, param: Spec) -> tuple[int, int] | None:

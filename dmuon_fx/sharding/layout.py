@@ -18,10 +18,12 @@ class Layout:
     """The mesh's global ranks, row by row."""
     cuts: tuple[tuple[int, ...], ...]
     """For each dimension of the tensor, the mesh dimensions that chunk it, outermost first."""
+    copies: tuple[Team, ...] = ()
+    """A sum over each in turn reaches the ranks that hold the same box as this one."""
 
     @classmethod
     def replicated(cls, shape: tuple[int, ...], team: Team) -> "Layout":
-        return cls(shape, team, (len(team),), team.ranks, ((),) * len(shape))
+        return cls(shape, team, (len(team),), team.ranks, ((),) * len(shape), (team,))
 
     @property
     def shards(self) -> int:
@@ -53,6 +55,12 @@ class Layout:
             if not any(axis in axes for axes in self.cuts):
                 copy = copy * size + self._coordinates[axis]
         return copy
+
+    @cached_property
+    def copying(self) -> tuple[object, ...]:
+        """Equal for layouts whose replicas are the same sets of ranks. It does not depend on who asks."""
+        uncut = [axis for axis, size in enumerate(self.mesh_shape) if size > 1 and axis not in sum(self.cuts, ())]
+        return (self.mesh_shape, self.mesh_ranks, *uncut) if uncut else ()
 
     @cached_property
     def local_shape(self) -> tuple[int, ...]:

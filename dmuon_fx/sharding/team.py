@@ -29,6 +29,9 @@ class Team:
     def sum_(self, values: Tensor) -> None:
         dist.all_reduce(values, group=self._group())
 
+    def start_sum_(self, values: Tensor) -> Any:
+        return dist.all_reduce(values, group=self._group(), async_op=True)
+
     def all_to_all(self, target: Tensor, source: Tensor, gets: Sequence[int], gives: Sequence[int]) -> Any:
         """Starts the collective. Both tensors must outlive the result's `wait()`."""
         return dist.all_to_all_single(target, source, gets, gives, group=self._group(), async_op=True)

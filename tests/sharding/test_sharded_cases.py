@@ -1,5 +1,7 @@
 """Inputs that have broken sharded Muon optimizers, and inputs that must be refused."""
 
+from unittest import mock
+
 import optree
 import pytest
 import torch
@@ -151,6 +153,42 @@ def test_gradients_and_updates_with_other_placements_are_redistributed(device):
     assert_matches(tx.update(grads, tx.init(params), params), tx.update(whole, tx.init(whole), whole))
     fx.apply_updates_(params, grads)
     assert_matches(params, {path: 2 * value for path, value in whole.items()})
+
+
+@pytest.mark.parametrize("placement", [Replicate(), Partial()], ids=str)
+@on_ranks(2)
+def test_a_rank_without_a_replicated_gradient_does_not_wait_for_its_device_after_the_first_step(device, placement):
+    mesh, tx = mesh_of(device), fx.chain(fx.segment_clip(1e3), fx.scale_by_lr(1.0))
+    params = {f"{placement}": shard(torch.zeros(3), mesh, Replicate())}
+    grads = dict.fromkeys(params, DTensor.from_local(torch.ones(3), mesh, [placement]) if dist.get_rank() else None)
+    state = tx.init(params)
+    tx.step_(grads, state, params)
+    with mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError("waited")):
+        tx.step_(grads, state, params)
+    expected = -2.0 if dist.get_rank() or placement.is_partial() else 0.0
+    assert_matches(params, dict.fromkeys(params, torch.full((3,), expected)))
+
+
+@on_ranks(2, 3)
+def test_a_gradient_to_redistribute_that_some_ranks_lack_is_refused_on_all(device):
+    mesh, tx, whole = mesh_of(device), recipe(), randn({"crossed": (6, 6)}, device)
+    params, grads = by_rows(whole, device), {"crossed": shard(whole["crossed"], mesh, Shard(1))}
+    state, expected = tx.init(params), tx.init(whole)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="'crossed' is None on some ranks"):
+            tx.step_(grads if dist.get_rank() else {"crossed": None}, state, params)
+        tx.step_(grads, state, params)
+        tx.step_({"crossed": None}, state, params)
+        for grad in (grads["crossed"].full_tensor(), None):
+            tx.step_({"crossed": grad}, expected, whole)
+    assert_matches([params, state], [whole, expected])
+
+
+@on_ranks(2)
+def test_replicated_over_runs_inside_a_compiled_step(device):
+    tx, (params, grads) = fx.chain(fx.replicated_over(), recipe()), (randn(SHAPES, device) for _ in range(2))
+    compiled = torch.compile(lambda *trees: tx.update(*trees), backend="aot_eager")
+    assert_matches(compiled(grads, tx.init(params), params), recipe().update(grads, recipe().init(params), params))
 
 
 @on_ranks(2)

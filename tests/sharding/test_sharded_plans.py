@@ -40,6 +40,11 @@ def exchange_of(plan):
     return next(phase for phase in plan.phases if isinstance(phase, Exchange))
 
 
+def largest_buffer(plan):
+    """In bytes. Six are in flight, in half the workspace limit."""
+    return 2 * max(max(round.size, *map(sum, round.splits)) for round in rounds.rounds_of(exchange_of(plan)))
+
+
 @pytest.mark.parametrize("ranks", [8, 64, 256, 1024])
 def test_llama_3_8b_is_balanced_and_its_buffers_fit_the_workspace(ranks):
     plan = plan_on(0, (ranks,), MATRICES)
@@ -47,7 +52,12 @@ def test_llama_3_8b_is_balanced_and_its_buffers_fit_the_workspace(ranks):
     costs = [cost(job.slab) for job in exchange_of(plan).jobs]
     assert len(costs) == len(MATRICES) and math.isclose(flops.sum(), sum(costs))
     assert flops.max() <= 1.1 * max(flops.mean(), *costs)
-    assert all(2 * sum(map(sum, round.splits)) < 1.001 * 2**30 for round in rounds.rounds_of(exchange_of(plan)))
+    assert largest_buffer(plan) <= 2**32 / 12
+
+
+@pytest.mark.parametrize("mesh_shape", [(64, 1), (64, 8)], ids=str)
+def test_buffers_fit_the_workspace_however_many_replicas_there_are(mesh_shape):
+    assert largest_buffer(plan_on(0, mesh_shape, MATRICES)) <= 2**32 / 12
 
 
 def test_all_ranks_together_send_at_most_four_bytes_a_parameter():
@@ -70,4 +80,4 @@ def test_ranks_agree_on_every_split_and_every_offset_is_aligned(mesh_shape):
             for owned in view.owned:
                 numel = owned.slab.rows * owned.slab.cols
                 assert sum(math.prod(box.shape) for box in owned.received) == numel
-                assert sum(math.prod(box.shape) for box in owned.replied) == numel * math.prod(mesh_shape[:-1])
+                assert sum(math.prod(box.shape) for box in owned.replied) == numel

@@ -3,6 +3,7 @@
 import torch
 
 from ...kernels.operations import unsupported
+from ...kernels.pieces import column_dimension
 from ...kernels.schedules import Schedule
 from ..plan import Run
 from ..step import Step
@@ -27,11 +28,14 @@ def obstacle(run: Run) -> str | None:
     if not run.matrix.reading.keeps_order(run.leaf.shape):
         return "its matrices are interleaved in memory"
     borders = {part.stop for use in uses for part in use.parts}
-    for slab in run.matrix.slabs:
-        if slab.rows * slab.cols > _LARGEST_MATRIX:
-            return "a matrix has about 2³¹ elements or more"
-        if any(slab.start < border < slab.stop for border in borders):
-            return "two of its stages read it as different matrices"
+    spans = [(slab.start, slab.stop) for slab in run.matrix.slabs]
+    spans += [run.leaf.local_rows(slab.start, slab.stop) for slab in run.matrix.travelling]
+    if any(start < border < stop for start, stop in spans for border in borders):
+        return "two of its stages read it as different matrices"
+    if any(slab.rows * slab.cols > _LARGEST_MATRIX for slab in run.matrix.slabs + run.matrix.travelling):
+        return "a matrix has about 2³¹ elements or more"
+    if run.travels and column_dimension(run.leaf.shape, run.matrix.travelling[0].cols) is None:
+        return "it travels, and a row of its matrices is part of a dimension"
     return None
 
 

@@ -1,6 +1,6 @@
 """Turns a run into table rows: the kernel engine's counterpart of `EagerEngine.start` and `finish`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -17,10 +17,22 @@ from .operands import GATE, NEW_STATE, NEW_UPDATE, PARAM, SCALE, STATE, UPDATE, 
 
 
 class Lowering:
-    """One run, whose tensors are all dense in `order`. An `offset` counts elements from the leaf's first."""
+    """One run, whose tensors are all dense in `order`. An `offset` counts elements from the leaf's first.
 
-    def __init__(self, target: StepProgram, step: Step, run: Run, order: Order) -> None:
+    New tensors are the target's to allocate, unless `output` gives their addresses.
+    """
+
+    def __init__(
+        self,
+        target: StepProgram,
+        step: Step,
+        run: Run,
+        order: Order,
+        output: Callable[[int, int, int, Blank], Address] | None = None,
+    ) -> None:
         self.target, self.step, self.run, self.order = target, step, run, order
+        self.output = output or target.address
+        self.applies = run.final and step.in_place
         self.index, self.shape = run.leaf.index, run.leaf.local_shape
         self.row_size = self.shape[1:].numel()
         if not is_dense(step.update_of(run.leaf), order):
@@ -67,12 +79,14 @@ class Lowering:
         value = self._apply_rules(row, self.run.after, offset, value)
         if self.run.final:
             value = self._gated(row, value, "0.0")
-        if self.run.final and self.step.in_place:
+        if self.applies:
             total = f"{self._load(row, PARAM, self.index, offset)} + {value}"
             row.store(self._at(PARAM, self.index, offset), self.run.leaf.dtype, total)
         else:
-            blank = Blank(self.shape, self.order, torch.float32)
-            row.store(self.target.address(NEW_UPDATE, self.index, 4 * offset, blank), torch.float32, value)
+            row.store(self.new_update(offset), torch.float32, value)
+
+    def new_update(self, offset: int) -> Address:
+        return self.output(NEW_UPDATE, self.index, 4 * offset, Blank(self.shape, self.order, torch.float32))
 
     def _working(self, uses: Sequence[ElementwiseUse]) -> list[ElementwiseUse]:
         """Without parameters, a stage that reads them is idle: binding refuses any other."""
@@ -99,7 +113,7 @@ class Lowering:
         address = self._at(STATE, slot, offset)
         if not self.step.in_place:
             blank = Blank(like.shape, self.order if like.ndim else (), like.dtype)
-            address = self.target.address(NEW_STATE, slot, address.offset, blank)
+            address = self.output(NEW_STATE, slot, address.offset, blank)
         row.store(address, like.dtype, self._gated(row, new, old))
 
     def _gated(self, row: Row, taken: str, skipped: str) -> str:
