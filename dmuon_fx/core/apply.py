@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..sharding.dtensor import any_dtensor, place_like, spec_of, unwrap, wrap
-from .binding import signature
 from .modes import compilable, is_plain
 from .recent import Recent
+from .signature import Signature
 from .tree import PyTree, describe, flatten, leaf_paths, match
 
 _orders: Recent[list[int]] = Recent(32)
@@ -45,12 +45,16 @@ def apply_updates_(params: PyTree, updates: PyTree) -> None:
 def _pair(params: PyTree, updates: PyTree) -> tuple[list[Any], Any, list[int], list[Tensor]]:
     (values, tree), (steps, step_tree) = flatten(params), flatten(updates)
 
+    signature = Signature([*values, *steps])
+
     def check() -> list[int]:
         paths = leaf_paths(tree)
         describe("params", paths, values)
-        return match("updates", leaf_paths(step_tree), steps, paths, values)
+        order = match("updates", leaf_paths(step_tree), steps, paths, values)
+        signature.seal()
+        return order
 
-    order = _orders.get((tree, step_tree, signature(values), signature(steps)), check)
+    order = _orders.get((tree, step_tree, signature), check)
     moved = [i for i, j in enumerate(order) if steps[j] is not None]
     steps = [steps[order[i]] for i in moved]
     if any_dtensor(steps):

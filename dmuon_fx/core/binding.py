@@ -1,8 +1,6 @@
 """Checks a call's trees against each other and the plan, once for each distinct kind of call."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import Any
 
 import optree
@@ -14,13 +12,12 @@ from .plan import Call, Plan
 from .planner import make_plan, with_replicas
 from .recent import Recent
 from .shards import Shards
+from .signature import Signature
 from .stages import Node
 from .state import check_placements, locate_slots
 from .tree import check_untied, describe, leaf_paths, match
 
 Flat = tuple[list[Any], optree.PyTreeSpec]
-
-_metadata = attrgetter("shape", "dtype", "device", "layout")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,23 +40,17 @@ _shared_plans: Recent[Plan] = Recent(4)
 
 
 def bind(nodes: tuple[Node, ...], grads: Flat, state: Flat, params: Flat | None) -> Binding:
-    frozen = params and type(None) in set(map(type, grads[0])) and list(map(_is_frozen, params[0]))
-    key = (nodes, frozen, *(tree and (tree[1], signature(tree[0])) for tree in (grads, state, params)))
-    return _bindings.get(key, lambda: _bind(nodes, grads, state, params))
+    trees = [grads, state, params] if params else [grads, state]
+    signatures = [Signature(values) for values, _ in trees]
+    frozen = params and signatures[0].has_gaps and list(map(_is_frozen, params[0]))
 
+    def check_and_plan() -> Binding:
+        binding = _bind(nodes, grads, state, params)
+        for signature in signatures:
+            signature.seal()
+        return binding
 
-def signature(values: Sequence[Any]) -> list[Any]:
-    if dtensor.any_dtensor(values):
-        # Meshes compare equal across a restart of the process group.
-        return [world(), *(dtensor.metadata(x) if hasattr(x, "_spec") else _describe(x) for x in values)]
-    try:
-        return list(map(_metadata, values))
-    except AttributeError:
-        return list(map(_describe, values))
-
-
-def _describe(value: Any) -> Any:
-    return _metadata(value) if hasattr(value, "layout") else type(value)
+    return _bindings.get((nodes, frozen, [spec for _, spec in trees], signatures), check_and_plan)
 
 
 def _is_frozen(param: Any) -> bool:

@@ -1,14 +1,23 @@
 """The engine that runs a plan as torch operations: on the CPU, and under torch.func, autograd or tracing."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..kernels.schedules import Schedule
+from . import on_cpu
+from .bundles import Bundle, bundles_of
 from .exchange import Courier
 from .hyper import as_tensor
 from .matrices import Slab
-from .plan import ElementwiseUse, Exchange, MatrixwiseUse, Run, Sweep
+from .measure import Verdict, judge
+from .modes import is_traced
+from .plan import ElementwiseUse, Exchange, MatrixwiseUse, Part, Run, Sweep
 from .settings import current_workspace_limit
 from .stages import LeafView
 from .step import Step
@@ -24,22 +33,86 @@ class EagerEngine:
         self._keywords: dict[tuple[int, torch.dtype, torch.device], dict[str, Tensor]] = {}
 
     def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
-        plan = self.step.plan
+        plan, updates = self.step.plan, list(map(self.step.update_of, leaves))
         zero = torch.zeros((), dtype=torch.float64, device=plan.device)
+        if self.step.plain and zero.is_cpu and all(x.is_cpu for x in updates):
+            everywhere = zero.new_zeros(len(plan.leaves))
+            everywhere[[leaf.index for leaf in leaves]] = on_cpu.squared_norms(updates)
+            return everywhere
         squares = [zero] * len(plan.leaves)
-        for leaf in leaves:
-            wide = self.step.update_of(leaf).double().flatten()
+        for leaf, update in zip(leaves, updates, strict=True):
+            wide = update.double().flatten()
             squares[leaf.index] = (wide @ wide).to(plan.device)
         return torch.stack(squares) if squares else zero.new_zeros(0)
 
+    def verdict(self) -> Verdict:
+        step = self.step
+        return judge(step.plan, self.squared_norms(step.plan.active), step.hyper, step.plain)
+
     def sweep(self, sweep: Sweep) -> None:
-        for run in sweep.runs:
+        step = self.step
+        if is_traced():  # a compiler fuses better than bundles do
+            return self._run_each(sweep.runs)
+        bundles, rest = bundles_of(sweep, current_workspace_limit() // _COPIES)
+        runner, rest = on_cpu.BundleRunner(step, self._hyper), list(rest)
+        for bundle in bundles:
+            first = bundle.runs[0]
+            if step.plain and first.leaf.device.type == "cpu":
+                for part in [bundle] if self._counts(bundle) else bundle.singles:
+                    if self._counts(part):
+                        runner.run(part)
+                    else:
+                        rest += part.runs
+            elif len(bundle.runs) > 1 and not first.matrix and step.live is None and not step.in_place:
+                self._run_joined(bundle)
+            else:
+                rest += bundle.runs
+        self._run_each(rest)
+
+    def _counts(self, bundle: Bundle) -> bool:
+        """Whether the step counts for every leaf. Only the CPU can read that without waiting."""
+        gate = self.step.finite if self.step.live is None else self.step.live[bundle.indices].all()
+        return gate is None or (gate.is_cpu and bool(gate))
+
+    def _run_joined(self, bundle: Bundle) -> None:
+        """Takes the first leaf's run with all the leaves' tensors, end to end, in place of its own."""
+        step, run = self.step, bundle.runs[0]
+        shapes = [run.leaf.local_shape for run in bundle.runs]
+
+        def joined(pool: Sequence[Any], places: list[int]) -> Tensor:
+            return torch.cat([x if x.ndim == 1 else x.reshape(-1) for x in map(pool.__getitem__, places)])
+
+        def share_out(values: Tensor, pool: list[Any], places: list[int]) -> None:
+            for place, shape, x in zip(places, shapes, values.split(bundle.sizes), strict=True):
+                x = x if len(shape) == 1 else x.view(shape)
+                pool[place] = x.to(pool[place].dtype) if pool is step.state else x
+
+        counters = {slots[0]: slots for (_, name), slots in bundle.slots.items() if name == "count"}
+        moments = {slots[0]: slots for slots in bundle.slots.values() if slots[0] not in counters}
+        state = {first: joined(step.state, slots) for first, slots in moments.items()}
+        for first, slots in counters.items():
+            state[first] = torch.cat([step.state[i].expand(size) for i, size in zip(slots, bundle.sizes, strict=True)])
+        index, reads = run.leaf.index, step.params is not None and any(use.reads_param for use in run.before)
+        params = {index: joined(step.params or (), bundle.indices)} if reads else step.params
+        whole: Any = {"updates": {index: joined(step.updates, bundle.indices)}, "state": state, "params": params}
+        engine = EagerEngine(replace(step, **whole))
+        engine._keywords = self._keywords
+        engine.finish(run, engine.start(run))
+
+        share_out(whole["updates"][index], step.updates, bundle.indices)
+        for first, slots in moments.items():
+            share_out(state[first], step.state, slots)
+        for slot in chain.from_iterable(counters.values()):
+            step.add_to(slot, 1 if step.finite is None else step.finite.to(run.leaf.device))
+
+    def _run_each(self, all_runs: Sequence[Run]) -> None:
+        for run in all_runs:
             if not run.matrix:
                 self.finish(run, self.start(run))
-        for runs in _buckets([run for run in sweep.runs if run.matrix]):
+        for runs in _buckets([run for run in all_runs if run.matrix]):
             updates = {run.leaf.index: self.start(run) for run in runs}
             slabs = [(run, slab) for run in runs if run.matrix for slab in run.matrix.slabs]
-            rows = [updates[run.leaf.index][slab.start : slab.stop] for run, slab in slabs]
+            rows = [_rows(updates[run.leaf.index], slab) for run, slab in slabs]
             results = dict(map_matrices(slabs, rows.__getitem__, current_workspace_limit()))
             each = len(slabs) // len(runs)
             for i, run in enumerate(runs):
@@ -80,11 +153,11 @@ class EagerEngine:
             state = {name: step.state[slot].to(dtype, copy=step.in_place) for name, slot in use.slots.items()}
             results = []
             for part in use.parts:
-                rows = slice(part.start, part.stop) if len(use.parts) > 1 else ...
-                view = LeafView(param[rows], count, leaf.shape, leaf.dtype, part.matrix_shape)
-                sliced = {name: value[rows] for name, value in state.items()}
+                rows = partial(_rows, span=part if len(use.parts) > 1 else None)
+                view = LeafView(rows(param), count, leaf.shape, leaf.dtype, part.matrix_shape)
+                sliced = {name: rows(value) for name, value in state.items()}
                 results.append(
-                    use.stage.rule(update[rows], sliced, view, **self._hyper(use, leaf), **use.stage.options)
+                    use.stage.rule(rows(update), sliced, view, **self._hyper(use, leaf), **use.stage.options)
                 )
             update = _join([result[0] for result in results]).to(dtype)
             for name, slot in use.slots.items():
@@ -100,6 +173,11 @@ class EagerEngine:
             keywords = use.stage.keywords(self.step.hyper[use.position])
             self._keywords[key] = {name: as_tensor(value, *key[1:]) for name, value in keywords.items()}
         return self._keywords[key]
+
+
+def _rows(x: Tensor, span: Part | Slab | None) -> Tensor:
+    """Under torch.func even a view takes time, so all the rows are `x` itself."""
+    return x if span is None or span.stop - span.start == len(x) else x[span.start : span.stop]
 
 
 def _join(parts: Sequence[Tensor]) -> Tensor:
@@ -132,7 +210,10 @@ def map_matrices(
         stage = use.stage
         size = max(1, limit // (_COPIES * like.count * like.rows * like.cols * first.work_dtype.itemsize))
         for bucket in (group[i : i + size] for i in range(0, len(group), size)):
-            batch = torch.cat([use.reading.read(values_of(i), slab) for i, _, use, slab in bucket])
+            parts = [use.reading.read(values_of(i), slab) for i, _, use, slab in bucket]
+            # A user's function gets a copy, which it may write into.
+            batch = _join(parts) if isinstance(stage.identity, Schedule) else torch.cat(parts)
+            del parts
             output = stage.checked(stage.fn(batch), batch, first.path).to(batch.dtype)
             for (i, leaf, use, slab), matrices in zip(bucket, output.split(like.count), strict=True):
                 yield i, use.reading.write(matrices, torch.Size((slab.stop - slab.start, *leaf.shape[1:])))

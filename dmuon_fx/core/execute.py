@@ -1,5 +1,6 @@
 """Takes a step through its plan's phases, on either engine."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,8 +9,7 @@ from torch import Tensor
 
 from ..sharding.dtensor import place_like, unwrap, wrap
 from .exchange import run_rounds
-from .hyper import as_tensor
-from .modes import constant
+from .measure import Measurement, Verdict, judge, measure
 from .plan import COUNT, SKIPPED, Call, Exchange, Measure, Plan, Sweep
 from .rounds import rounds_of
 from .step import Engine, Step
@@ -18,60 +18,51 @@ from .step import Engine, Step
 def execute(step: Step, engine: Engine) -> None:
     plan = step.plan
     shards = step.shards if plan.teams else None
-    measure = partial(engine.squared_norms, plan.active) if plan.measures_raw else None
-    raw, present = shards.agree(step.updates, measure) if shards else (measure() if measure else None, None)
-    if plan.guarded:
-        assert raw is not None
-        step.finite = raw.sum() < torch.inf
-        if not step.plain:  # a NaN in the branch that `where` drops would still reach the derivative
-            step.updates = [None if update is None else step.gate(update, 0.0) for update in step.updates]
+    verdict, present = Verdict(None, {}), None
+    if shards:
+        raw, present = shards.agree(
+            step.updates, partial(engine.squared_norms, plan.active) if plan.measures_raw else None
+        )
+        verdict = verdict if raw is None else judge(plan, raw, step.hyper, step.plain)
+    elif plan.measures_raw:
+        verdict = engine.verdict()
+    step.finite = verdict.finite
+    # A NaN in the branch that `where` drops would still reach a derivative, so those go through gated gradients.
+    gates_gradients = plan.guarded and not step.plain
+    if gates_gradients:
+        step.updates = [None if update is None else step.gate(update, 0.0) for update in step.updates]
     if present is not None:
         step.live = present if step.finite is None else present & step.finite
 
-    measured: list[tuple[Measure, tuple[Tensor, ...]]] = []
+    records: list[tuple[tuple[int, ...], Sequence[Tensor]]] = []
     for phase in plan.phases:
         if isinstance(phase, Sweep):
             engine.sweep(phase)
         elif isinstance(phase, Exchange):
             run_rounds(rounds_of(phase), engine.courier(phase))
         elif isinstance(phase, Measure):
-            record = _measure(step, phase, raw) if phase.raw and raw is not None else None
-            if record is None or (plan.guarded and not step.plain):  # derivatives go through the gated gradients
+            used = seen = verdict.measurements.get(phase.position)
+            if used is None or gates_gradients:
                 squares = engine.squared_norms(phase.leaves)
                 if shards:
                     squares = shards.total(squares if present is None else squares.where(present, 0.0))
-                gated = _measure(step, phase, squares)
-                record = gated if record is None else tuple(map(step.gate, gated, map(Tensor.detach, record)))
-            measured.append((phase, record))
+                used = measure(phase, squares, step.hyper[phase.position], step.plain)
+                seen = seen and Measurement(*map(step.gate, used, map(Tensor.detach, seen)))
+            step.scales[phase.position] = used.scales
+            records.append((phase.record_slots, seen or used))
         else:
             _call(step, phase)
 
     # Bookkeeping comes last, so that the host does it while the device works.
-    for phase, (norms, scales) in measured:
-        if phase.record_slots:
-            for slot, value in zip(phase.record_slots, (*norms, *scales), strict=True):
-                step.store(slot, value, gated=False)
+    for slots, record in records:
+        if slots:
+            step.store_all(slots, torch.cat(list(record)))
     if not step.in_place:
         for leaf in plan.frozen:
             step.updates[leaf.index] = torch.zeros_like(step.update_of(leaf), dtype=leaf.work_dtype)
-    step.store(COUNT, step.state[COUNT] + (1 if step.finite is None else step.finite), gated=False)
+    step.add_to(COUNT, 1 if step.finite is None else step.finite)
     if step.finite is not None:
-        step.store(SKIPPED, step.state[SKIPPED] + ~step.finite, gated=False)
-
-
-def _measure(step: Step, phase: Measure, squares: Tensor) -> tuple[Tensor, ...]:
-    """Sets the stage's scales, and returns its norms and those scales."""
-    stage, members = phase.stage, constant(phase.members)
-    squares = squares[members] if stage.segments is None else torch.where(members, squares, 0.0).sum(1)
-    # The root has no derivative at zero.
-    norms = (
-        squares.sqrt() if step.plain else torch.where(squares == 0, 0.0, squares.masked_fill(squares == 0, 1).sqrt())
-    )
-    hyper = {name: as_tensor(value, norms.dtype, norms.device) for name, value in step.hyper[phase.position].items()}
-    if stage.per_segment:
-        hyper = {stage.per_segment: torch.stack([hyper[label] for label in phase.labels])}
-    step.scales[phase.position] = stage.checked(stage.rule(norms, **hyper), norms)
-    return norms, step.scales[phase.position]
+        step.add_to(SKIPPED, ~step.finite)
 
 
 def _call(step: Step, phase: Call) -> None:

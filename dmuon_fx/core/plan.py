@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -176,9 +177,13 @@ class Plan:
     flops: Mapping[Team, np.ndarray] = field(default_factory=dict)
     """Each rank's work on the matrices of leaves that have a layout."""
 
+    @cached_property
+    def raw_measures(self) -> list[Measure]:
+        return [phase for phase in self.phases if isinstance(phase, Measure) and phase.raw]
+
     @property
     def measures_raw(self) -> bool:
-        return self.guarded or any(isinstance(phase, Measure) and phase.raw for phase in self.phases)
+        return self.guarded or bool(self.raw_measures)
 
     @property
     def runs(self) -> list[Run]:

@@ -14,7 +14,11 @@ class Recent(Generic[T]):
         self._entries: list[tuple[Any, T]] = []
 
     def get(self, key: Any, make: Callable[[], T]) -> T:
-        entry = next((entry for entry in self._entries if entry[0] == key), None) or (key, make())
-        # A new list each time: another thread may be reading the old one.
-        self._entries = [entry, *(other for other in self._entries if other is not entry)][: self._size]
+        for entry in self._entries:
+            if entry[0] == key:
+                break
+        else:
+            entry = (key, make())
+        if not self._entries or entry is not self._entries[0]:  # a new list: another thread may be reading the old one
+            self._entries = [entry, *(other for other in self._entries if other is not entry)][: self._size]
         return entry[1]

@@ -77,6 +77,8 @@ class Normwise(Stage):
     """If set, `hyper` is keyed by label, and the rule gets it as one vector under this keyword."""
     records: bool = False
     """Keep each segment's last norm and coefficient in the state."""
+    replayable: bool = False
+    """The rule is a fixed list of device operations, which a CUDA graph can hold."""
 
     def checked(self, scales: object, norms: Tensor) -> Tensor:
         if not isinstance(scales, Tensor) or scales.shape not in ((), norms.shape):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .exchange import Courier
 from .hyper import Scalar
+from .measure import Verdict
 from .plan import Exchange, Plan, Sweep
 from .shards import Shards
 from .tree import Leaf
@@ -54,6 +55,24 @@ class Step:
         else:
             self.state[slot] = value
 
+    def store_all(self, slots: Sequence[int], values: Tensor) -> None:
+        """An entry of `values` for each 0-d slot, whether or not the step counts."""
+        old = [self.state[slot] for slot in slots]
+        new = values.to(old[0].dtype).unbind()
+        if self.in_place and self.plain:
+            self.wrote = True
+            torch._foreach_copy_(old, new)
+        else:
+            for slot, value in zip(slots, new, strict=True):
+                self.store(slot, value, gated=False)
+
+    def add_to(self, counter: int, amount: Tensor | int) -> None:
+        if self.in_place:
+            self.wrote = True
+            self.state[counter].add_(amount)
+        else:
+            self.state[counter] = self.state[counter] + amount
+
     def gate(self, taken: Tensor, skipped: Tensor | float, leaf: int | None = None) -> Tensor:
         counts = self.finite if self.live is None or leaf is None else self.live[leaf]
         return taken if counts is None else torch.where(counts.to(taken.device), taken, skipped)
@@ -64,6 +83,9 @@ class Engine(Protocol):
 
     def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
         """A float64 vector over all the plan's leaves: these leaves' local squared norms, and zero elsewhere."""
+
+    def verdict(self) -> Verdict:
+        """`judge` on the raw gradients' squared norms, where no other rank has a say."""
 
     def sweep(self, sweep: Sweep) -> None: ...
 

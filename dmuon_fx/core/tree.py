@@ -12,11 +12,14 @@ from torch import Tensor
 from ..sharding.dtensor import layout_of, on_same_mesh, spec_of, spell
 from ..sharding.layout import Layout
 from .modes import is_plain
+from .recent import Recent
 
 PyTree: TypeAlias = Any
 
 _WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+_structures: Recent[optree.PyTreeSpec] = Recent(32)
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,21 @@ def work_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def flatten(tree: PyTree) -> tuple[list[Any], optree.PyTreeSpec]:
-    return optree.tree_flatten(tree, none_is_leaf=True)
+    # Most of optree's time goes into asking whether each tensor is a container, which a known structure spares it.
+    if (outline := _outline(tree)) is None:
+        return optree.tree_flatten(tree, none_is_leaf=True)
+    spec = _structures.get(outline, lambda: optree.tree_structure(tree, none_is_leaf=True))
+    return spec.flatten_up_to(tree), spec
+
+
+def _outline(tree: PyTree) -> list[Any] | None:
+    """The keys at each level of nested dicts of tensors, or None for any other tree."""
+    if type(tree) is not dict:
+        return None
+    if all(issubclass(kind, Tensor) for kind in set(map(type, tree.values()))):
+        return list(tree)
+    inner = [() if value is None or isinstance(value, Tensor) else _outline(value) for value in tree.values()]
+    return None if None in inner else [list(tree), inner]
 
 
 def leaf_paths(spec: optree.PyTreeSpec) -> list[str]:

@@ -1,6 +1,6 @@
 """The squared norms of many tensors in one read, summed in a fixed order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import accumulate
 
 import torch
@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .product import Kernels
 from .program import Program
 from .replay import LAST
 from .rows import ARENA, Address, Row
@@ -28,10 +27,10 @@ def squared_norms(block_sums, starts, out):
 
 
 class SquaredNorms:
-    """A vector of `length` from dense tensors, given as `{place in the vector: (size, dtype)}`. Other places are zero."""
+    """Adds to a program the launches for its operands, which are dense and given as `{place: (size, dtype)}`."""
 
-    def __init__(self, kernels: Kernels, tensors: Mapping[int, tuple[int, torch.dtype]], length: int) -> None:
-        self._program = program = Program(kernels)
+    def __init__(self, program: Program, tensors: Mapping[int, tuple[int, torch.dtype]], length: int) -> None:
+        self.program = program
         self._length = length
         blocks = (-(-tensors[place][0] // BLOCK) if place in tensors else 0 for place in range(length))
         starts = list(accumulate(blocks, initial=0))
@@ -43,7 +42,7 @@ class SquaredNorms:
             row.sum_squares(Address(ARENA, sums + 8 * starts[place]), row.load(program.operand(len(rows)), dtype))
             rows.append(row)
         program.add_rows(rows, LAST)
-        on_device = torch.tensor(starts, dtype=torch.int32, device=kernels.device)
+        on_device = torch.tensor(starts, dtype=torch.int32, device=program.kernels.device)
 
         def total(arena: Tensor) -> None:
             wide = arena.view(torch.float64)
@@ -51,5 +50,6 @@ class SquaredNorms:
 
         program.launches.append((LAST, total))
 
-    def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
-        return self._program.run(tensors).view(torch.float64)[: self._length]
+    def squares(self, arena: Tensor) -> Tensor:
+        """The result of a run, by place. Places without a tensor are zero."""
+        return arena.view(torch.float64)[: self._length]

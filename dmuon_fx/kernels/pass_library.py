@@ -7,9 +7,9 @@ lies in a dense tensor (a start, offsets, a mask) and, for matrices, in their pa
 import triton
 import triton.language as tl
 
-# A packed block is scaled by a power of 2^EXPONENT_STEP, which puts its peak in [2^3, 2^15). The steps are coarse so
+# A packed block is scaled by a power of 2^EXPONENT_STEP, which puts its peak in [2^-1, 2^15). The steps are coarse so
 # that the blocks of one matrix nearly always agree.
-EXPONENT_STEP = tl.constexpr(12)
+EXPONENT_STEP = tl.constexpr(16)
 
 
 @triton.jit
@@ -79,14 +79,14 @@ def narrow(span, value):
     """The block in fp16 at a scale of its own, and that scale's step."""
     value = tl.where(span[2], value, 0.0)
     step = (tl.max(tl.abs(value)).to(tl.int32, bitcast=True) >> 23 & 0xFF) // EXPONENT_STEP
-    root = (127 + 65 - step * (EXPONENT_STEP // 2) << 23).to(tl.float32, bitcast=True)  # the scale itself may overflow
+    root = (127 + 63 - step * (EXPONENT_STEP // 2) << 23).to(tl.float32, bitcast=True)  # the scale itself may overflow
     return (value * root * root).to(tl.float16), step
 
 
 @triton.jit
 def scale_of(step):
     """What undoes `narrow`."""
-    root = (127 - 65 + step * (EXPONENT_STEP // 2) << 23).to(tl.float32, bitcast=True)
+    root = (127 - 63 + step * (EXPONENT_STEP // 2) << 23).to(tl.float32, bitcast=True)
     return root * root
 
 

@@ -81,7 +81,7 @@ class Product:
     mirror: bool = False
     """The result is symmetric: each tile is also stored transposed."""
     dither: bool = False
-    """Round by position, so that equal entries do not all err the same way."""
+    """Off the diagonal tiles, round by position, so that equal entries do not all err the same way."""
     flush_every: int = 0
     """Tensor cores truncate as they accumulate. If set, partial sums are rounded after this many terms."""
 

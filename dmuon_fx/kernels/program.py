@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .product import Kernels, Launch
 from .replay import Lane, Replayer
-from .rows import FIRST_OPERAND, Address, Row, kernel_from
+from .rows import ARENA, FIRST_OPERAND, Address, Row, kernel_from
 
 ALIGNMENT = 256
 WARPS = 8
@@ -82,15 +82,13 @@ class Program:
         size = aligned_size(8 * len(bases) + 4 * self._numbers + 1)
         arena = torch.empty(self.scratch + size, dtype=torch.uint8, device=device)
         upload = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
-        table, floats = (
-            upload.numpy()[: 8 * len(bases)].view(np.int64),
-            upload.numpy()[8 * len(bases) :].view(np.float32),
-        )
+        host = upload.numpy()
+        table, floats = host[: 8 * len(bases)].view(np.int64), host[8 * len(bases) :].view(np.float32)
 
-        floats[: self._numbers] = [0.0 if isinstance(value, Tensor) else value for value in numbers]
-        first_float = arena.data_ptr() + self.scratch + table.nbytes
         pointers = [0, arena.data_ptr()]
-        pointers += [x.data_ptr() if isinstance(x, Tensor) else first_float + 4 * i for i, x in enumerate(numbers)]
+        first_float = pointers[ARENA] + self.scratch + table.nbytes
+        floats[: self._numbers] = [x if isinstance(x, float) else 0.0 for x in numbers]
+        pointers += [first_float + 4 * i if isinstance(x, float) else x.data_ptr() for i, x in enumerate(numbers)]
         pointers += map(Tensor.data_ptr, tensors)
         np.add(np.array(pointers, dtype=np.int64)[bases], offsets, out=table)
         aligned = tuple((np.bitwise_or.reduceat(table[arrays], passes) % 16 == 0).tolist())
@@ -102,6 +100,11 @@ class Program:
             arena[self.scratch :].copy_(upload, non_blocking=True)
             self._replayer.run(self.launches, arena, aligned, upload)
         return arena
+
+    def floats(self, arena: Tensor) -> Tensor:
+        """The numbers of a run that were given as floats."""
+        first = self.scratch // 4 + 2 * len(self._entries)
+        return arena.view(torch.float32)[first : first + self._numbers]
 
     def operand(self, index: int, offset: int = 0) -> Address:
         """Into the `index`th of a run's tensors."""

@@ -82,11 +82,11 @@ class TiledPolar:
         assert a.low
         factor, w = self._new_plane(), self._new_plane()
         self._cholesky(a.high, a.low, factor, w)
-        self._invert_triangle(factor, w)
+        self._invert_triangle(factor, a.low, w)
         out = self._new_square()
         low = a.low.t if self.all_split else None
-        entries = lower_triangle(self.side, self.tile, self.side)
-        entries[:, 2] = entries[:, 0]  # W is zero above its diagonal
+        # W is zero above its diagonal. In the upper triangle of WᵀW, the tiles of a column are equally deep.
+        entries = tiles((i, j, j, self.side) for j in range(0, self.side, TILE) for i in range(0, j + 1, TILE))
         product = Product(w.t, w.t, out.high, entries, (self.tile, self.tile), low, low, out.low, _FACTOR_GAIN**-2)
         self.steps.append(replace(product, mirror=True, dither=True))
         return out
@@ -105,10 +105,11 @@ class TiledPolar:
                 solve = Product(column, w, factor, tiles((i, j, j, j + TILE) for i in rows[1:]), scale=1 / _FACTOR_GAIN)
                 self.steps.append(replace(solve, a_low=low, b_low=low, out_low=low, flush_every=_FACTOR_FLUSH))
 
-    def _invert_triangle(self, factor: Plane, w: Plane) -> None:
+    def _invert_triangle(self, factor: Plane, low: Plane, w: Plane) -> None:
         """Doubles the inverted diagonal blocks of `w` until one is left: `W₂₁ = -W₂₂ L₂₁ W₁₁`.
 
-        Nothing is factored from the result, so plain fp16 is enough.
+        A spike in X lies in a few columns of L, whose rounding would not average out, so `L₂₁ W₁₁` is split. In `low`,
+        W's blocks replace L's as those are used up.
         """
         size = TILE
         while size < self.side:
@@ -120,8 +121,11 @@ class TiledPolar:
             ]
             half = self._new_plane()
             right, left = tiles((i, j, j, m) for i, j, m in corners), tiles((i, j, m, i + TILE) for i, j, m in corners)
-            self.steps.append(Product(factor, w.t, half, right, scale=1 / _FACTOR_GAIN))
-            self.steps.append(Product(w, half.t, w, left, scale=-1.0))
+            first = Product(factor, w.t, half, right, a_low=low, b_low=low.t, scale=1 / _FACTOR_GAIN)
+            self.steps += [
+                first,
+                Product(w, half.t, w, left, out_low=low if 2 * size < self.side else None, scale=-1.0),
+            ]
             size *= 2
 
     def symmetric(

@@ -1,13 +1,14 @@
 """Which tiles a product computes, and in what order."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
 from .product import TILE, Product
 
 # Tiles in flight should form a near square, so that they share operands in L2.
-_BAND_ROWS = 12 * TILE
+_BAND_ROWS = 16 * TILE
 
 
 def tiles(entries: Iterable[tuple[int, int, int, int]]) -> np.ndarray:
@@ -22,28 +23,33 @@ def rectangle(side: int, tile: int, length: int) -> np.ndarray:
     return tiles((row, col, 0, side) for row in range(0, side, tile) for col in range(0, length, TILE))
 
 
-def has_even_depth(product: Product) -> bool:
-    return not np.ptp(product.tiles[:, 3] - product.tiles[:, 2])
+def widened(product: Product) -> Product:
+    """With tiles of twice the width, which may reach above the diagonal or past the edge."""
+    entries = product.tiles.copy()
+    entries[:, 1] -= entries[:, 1] % (2 * TILE)
+    return replace(product, tiles=np.unique(entries, axis=0), tile_shape=(TILE, 2 * TILE))
 
 
 def work_list(product: Product) -> np.ndarray:
-    """`(matrix, row, col, first k, end k)` for the whole batch, in the order to run them.
-
-    Uneven tiles go longest first. Even ones go in bands, with as many entries `2i` and `2i + 1` as possible in one
-    column, so that a pair of blocks can load their common operand once.
-    """
+    """`(matrix, row, col, first k, end k)` for the whole batch: in each matrix the deepest first, then by bands."""
     row, col, first, end = product.tiles.T
-    band = row // _BAND_ROWS
-    even = has_even_depth(product)
-    order = np.lexsort((row, col, band) if even else (col, first - end))
-    count, batch = len(order), product.a.batch
-    work = np.column_stack([np.arange(batch, dtype=np.int32).repeat(count), np.tile(product.tiles[order], (batch, 1))])
-    if not even:
-        return work
-    _, starts, sizes = np.unique(np.column_stack([band, col])[order], axis=0, return_index=True, return_counts=True)
-    unpaired = (starts[sizes % 2 == 1] + count * np.arange(batch)[:, None]).ravel()
+    ordered, batch = product.tiles[np.lexsort((row, col, row // _BAND_ROWS, first - end))], product.a.batch
+    return np.column_stack([np.arange(batch, dtype=np.int32).repeat(len(ordered)), np.tile(ordered, (batch, 1))])
+
+
+def paired(work: np.ndarray) -> np.ndarray:
+    """The list with entries `2i` and `2i + 1` equally deep, and from one column wherever that can be.
+
+    A last field says whether to store the tile: one that finds no partner gets an idle copy of itself.
+    """
     place = np.arange(len(work))
-    paired = len(unpaired) // 2 * 2
-    place[unpaired[1:paired:2]] = unpaired[0:paired:2]
-    place[unpaired[paired:]] = len(work)
-    return work[np.argsort(place, kind="stable")]
+    column = work[:, [0, 2, 3, 4]]
+    starts = np.flatnonzero(np.r_[True, (column[1:] != column[:-1]).any(1)])
+    singles = starts[np.diff(starts, append=len(work)) % 2 == 1]
+    depths, idle = work[singles, 4] - work[singles, 3], []
+    for alike in (singles[depths == depth] for depth in np.unique(depths)):
+        place[alike[1::2]] = alike[:-1:2]
+        idle += list(alike[len(alike) // 2 * 2 :])
+    stored = np.arange(len(work) + len(idle)) < len(work)
+    both = np.column_stack([np.concatenate([work, work[idle]]), stored])
+    return both[np.argsort(np.r_[place, idle], kind="stable")]

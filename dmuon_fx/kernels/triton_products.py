@@ -79,8 +79,7 @@ def triton_product(
     total += tl.where(i == j, shift, 0.0)
 
     high = total.to(tl.float16)
-    keeps_low = keeps_low != 0 and (mirror == 0 or row == col)
-    if dither != 0 and not keeps_low:
+    if dither != 0 and row != col:
         noise = (i * _ROW_STEP + j * _COL_STEP) >> 19 & 0x1FFF  # as wide as the bits that fp16 drops
         high = (total.to(tl.int32, bitcast=True) + noise & -0x2000).to(tl.float32, bitcast=True).to(tl.float16)
     if ROWS == COLS:  # noqa: SIM102 - decided at compile time
@@ -90,7 +89,7 @@ def triton_product(
         tl.store(out + base + (i * pitch + j), high)
     if transposed != 0 or (mirror != 0 and row != col):
         tl.store(out + base + (j * pitch + i), high)
-    if keeps_low:
+    if keeps_low != 0 and (mirror == 0 or row == col):
         tl.store(out_low + base + (i * pitch + j), (total - high.to(tl.float32)).to(tl.float16))
 
 

@@ -39,6 +39,7 @@ def segment_clip(
         hyper={key: math.inf if limit is None else check_hyper("max_norm", limit, 0) for key, limit in limits.items()},
         per_segment="max_norm" if by_label else None,
         records=True,
+        replayable=True,
     )
     return chain(skip_nonfinite(), Transform((stage,)))
 

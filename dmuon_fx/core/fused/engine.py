@@ -8,10 +8,12 @@ from torch import Tensor
 from ...kernels.buckets import add_jobs
 from ...kernels.norms import SquaredNorms
 from ...kernels.product import Kernels
+from ...kernels.program import Program
 from ...kernels.replay import LAST, Lane
 from ..eager import EagerEngine
 from ..exchange import Courier
-from ..plan import Exchange, Run, Sweep
+from ..measure import Verdict, judge
+from ..plan import Exchange, Measure, Run, Sweep
 from ..recent import Recent
 from ..settings import current_workspace_limit
 from ..step import Step
@@ -20,6 +22,7 @@ from .courier import courier_for
 from .eligibility import obstacle, shared_order
 from .lowering import Lowering
 from .operands import StepProgram, is_dense, memory_order
+from .verdict import ReplayedVerdict, can_replay, hyper_values
 
 T = TypeVar("T")
 
@@ -31,24 +34,39 @@ class FusedEngine:
         self._prepared: dict[int, Recent[Any]] = programs.get((kernels, step.in_place, self._limit), dict)
 
     def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
-        updates = [self.step.update_of(leaf) for leaf in leaves]
+        updates = self._dense_updates(leaves)
+        form = leaves is self.step.plan.active or _forms(updates)
+        norms = self._once(leaves, ("norms", form), lambda: self._norms(leaves, updates))
+        return norms.squares(norms.program.run(updates))
 
-        def prepare() -> tuple[SquaredNorms, list[int]]:
-            by_index = {leaf.index: update for leaf, update in zip(leaves, updates, strict=True)}
-            norms = SquaredNorms(
-                self.kernels, {index: (x.numel(), x.dtype) for index, x in by_index.items()}, len(self.step.plan.leaves)
-            )
-            return norms, [i for i, update in enumerate(updates) if not is_dense(update, memory_order(update))]
+    def verdict(self) -> Verdict:
+        step, plan = self.step, self.step.plan
+        if not can_replay(step):
+            return judge(plan, self.squared_norms(plan.active), step.hyper, plain=True)
+        gradients, hyper = self._dense_updates(plan.active), hyper_values(step)
+        replayed = self._once(
+            plan, None, lambda: ReplayedVerdict(plan, self._norms(plan.active, gradients, len(hyper)))
+        )
+        return replayed(gradients, hyper)
 
-        norms, scattered = self._once(leaves, _forms(updates), prepare)
-        for i in scattered:
+    def _norms(self, leaves: tuple[Leaf, ...], updates: Sequence[Tensor], numbers: int = 0) -> SquaredNorms:
+        tensors = {leaf.index: (x.numel(), x.dtype) for leaf, x in zip(leaves, updates, strict=True)}
+        return SquaredNorms(Program(self.kernels, numbers), tensors, len(self.step.plan.leaves))
+
+    def _dense_updates(self, leaves: tuple[Leaf, ...]) -> list[Tensor]:
+        updates: list[Any] = [self.step.updates[leaf.index] for leaf in leaves]
+
+        def find_scattered() -> list[int]:
+            return [i for i, update in enumerate(updates) if not is_dense(update, memory_order(update))]
+
+        for i in self._once(leaves, ("scattered", leaves is self.step.plan.active or _forms(updates)), find_scattered):
             updates[i] = updates[i].contiguous()
-        return norms(updates)
+        return updates
 
     def sweep(self, sweep: Sweep) -> None:
         step = self.step
-        updates = [step.update_of(run.leaf) for run in sweep.runs]
-        form = (_forms(updates), list(map(Tensor.stride, (*step.state, *(step.params or ())))), step.live is None)
+        raw = sweep is next(phase for phase in step.plan.phases if not isinstance(phase, Measure))
+        form = raw or _forms([step.update_of(run.leaf) for run in sweep.runs])
         program, rest = self._once(sweep, form, lambda: self._prepare(sweep.runs))
         program.run(step)
         if rest.runs:
@@ -77,8 +95,9 @@ class FusedEngine:
 
     def _once(self, part_of_plan: object, form: object, prepare: Callable[[], T]) -> T:
         """The plan outlives what is prepared for it, so its parts can be told by identity."""
-        return self._prepared.setdefault(id(part_of_plan), Recent(2)).get(form, prepare)
+        return self._prepared.setdefault(id(part_of_plan), Recent(4)).get(form, prepare)
 
 
 def _forms(tensors: Sequence[Tensor]) -> list[object]:
+    """A binding fixes the form of the caller's tensors, but not of what one phase hands to the next."""
     return [(x.dtype, x.stride()) for x in tensors]

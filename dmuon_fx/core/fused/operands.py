@@ -15,7 +15,7 @@ from ..hyper import as_tensor
 from ..plan import ElementwiseUse
 from ..step import Step
 
-UPDATE, PARAM, STATE, SCALE, GATE, NEW_UPDATE, NEW_STATE, EXTRA = range(8)
+UPDATE, PARAM, STATE, SCALE, GATE, EXTRA, _STACK, NEW_UPDATE, NEW_STATE = range(9)
 
 Order = tuple[int, ...]
 
@@ -41,26 +41,21 @@ class Blank(NamedTuple):
     dtype: torch.dtype
 
 
-class Blanks:
-    """Allocates tensors. Like ones come as views of one stack, which takes a third of the host time."""
+class Stack:
+    """Like outputs, allocated together. They are cut apart only after the launch, while the device is busy."""
 
-    def __init__(self, blanks: Sequence[Blank]) -> None:
-        places: dict[Blank, list[int]] = {}
-        for place, blank in enumerate(blanks):
-            places.setdefault(blank, []).append(place)
-        self._stacks = []
-        for (shape, order, dtype), alike in places.items():
-            strides = torch.empty_permuted(shape, order, device="meta").stride()
-            apart = -(-shape.numel() // 8) * 8  # keeps each on a 16-byte boundary
-            self._stacks.append(((len(alike), *shape), (apart, *strides), dtype))
-        stacked = [place for alike in places.values() for place in alike]
-        self._positions = sorted(range(len(stacked)), key=stacked.__getitem__)
+    def __init__(self, blank: Blank) -> None:
+        self.blank = blank
+        self.places: dict[int, int] = {}
+        self._strides = torch.empty_permuted(blank.shape, blank.order, device="meta").stride()
+        self._apart = -(-blank.shape.numel() // 8) * 8  # keeps each on a 16-byte boundary
 
-    def allocate(self, device: torch.device) -> list[Tensor]:
-        made: list[Tensor] = []
-        for shape, strides, dtype in self._stacks:
-            made += torch.empty_strided(shape, strides, dtype=dtype, device=device).unbind()
-        return [made[position] for position in self._positions]
+    def offset(self, index: int) -> int:
+        return self.places.setdefault(index, len(self.places)) * self._apart * self.blank.dtype.itemsize
+
+    def allocate(self, device: torch.device) -> Tensor:
+        shape, strides = (len(self.places), *self.blank.shape), (self._apart, *self._strides)
+        return torch.empty_strided(shape, strides, dtype=self.blank.dtype, device=device)
 
 
 class StepProgram:
@@ -72,7 +67,7 @@ class StepProgram:
         self._numbers = {name: number for number, name in enumerate(names)}
         self.program = Program(kernels, len(names))
         self._operands: dict[tuple[int, int], int] = {}
-        self._blanks: dict[tuple[int, int], Blank] = {}
+        self._stacks: dict[tuple[int, Blank], tuple[int, Stack]] = {}
         self.relaid: dict[int, Order] = {}
         """The leaves whose update must first be copied into another memory order."""
 
@@ -81,12 +76,15 @@ class StepProgram:
 
     def address(self, role: int, index: int, offset: int = 0, blank: Blank | None = None) -> Address:
         if blank:
-            self._blanks[role, index] = blank
+            if (role, blank) not in self._stacks:
+                self._stacks[role, blank] = (len(self._stacks), Stack(blank))
+            number, stack = self._stacks[role, blank]
+            role, index, offset = _STACK, number, offset + stack.offset(index)
         return self.program.operand(self._operands.setdefault((role, index), len(self._operands)), offset)
 
     @cached_property
-    def _outputs(self) -> Blanks:
-        return Blanks(list(self._blanks.values()))
+    def _written(self) -> list[int]:
+        return [i for i, (role, _) in enumerate(self._operands) if role in (PARAM, STATE)]
 
     def run(self, step: Step, extra: Sequence[Tensor] = ()) -> None:
         if not self.program.launches:
@@ -94,33 +92,22 @@ class StepProgram:
         device = self.program.kernels.device
         keywords = {at: stage.keywords(step.hyper[at]) for at, stage in self._stages.items()}
         numbers = [keywords[at][name] for at, name in self._numbers]
-        numbers = [as_tensor(x, torch.float32, device) if isinstance(x, Tensor) else x for x in numbers]
+        numbers = [x if isinstance(x, float) else as_tensor(x, torch.float32, device) for x in numbers]
         updates = list(step.updates)
         for index, order in self.relaid.items():
             updates[index] = dense_copy(step.update_of(step.plan.leaves[index]), order)
-        scales = {at: scale.to(torch.float64).contiguous() for at, scale in step.scales.items()}
-        new_updates: dict[int, Tensor] = {}
-        new_state: dict[int, Tensor] = {}
-        pools: list[Any] = [
-            updates,
-            step.params,
-            step.state,
-            scales,
-            (step.finite, step.live),
-            new_updates,
-            new_state,
-            extra,
-        ]
-        for (role, index), output in zip(self._blanks, self._outputs.allocate(device), strict=True):
-            pools[role][index] = output
+        scales = {at: scale.double().contiguous() for at, scale in step.scales.items()}
+        stacks = [stack.allocate(device) for _, stack in self._stacks.values()]
+        pools: Any = (updates, step.params, step.state, scales, (step.finite, step.live), extra, stacks)
+        tensors = [pools[role][index] for role, index in self._operands]
 
         def begin_writing() -> None:
             step.wrote |= step.in_place
 
-        self.program.run([pools[role][index] for role, index in self._operands], numbers, begin_writing)
-        for index, update in new_updates.items():
-            step.updates[index] = update
-        for slot, value in new_state.items():
-            step.state[slot] = value
+        self.program.run(tensors, numbers, begin_writing)
+        for (role, _), (number, stack) in self._stacks.items():
+            results: list[Any] = step.updates if role == NEW_UPDATE else step.state
+            for index, output in zip(stack.places, stacks[number].unbind(), strict=True):
+                results[index] = output
         if step.in_place:  # so that autograd notices if it still needs the old values
-            increment_version([pools[role][index] for role, index in self._operands if role in (PARAM, STATE)])
+            increment_version([tensors[i] for i in self._written])

@@ -15,7 +15,8 @@ from cutlass import Float16, Float32, Int32, cute
 from cutlass.cute.runtime import make_fake_compact_tensor, make_fake_stream
 
 from .block_factor import HopperBlockFactor
-from .product import HopperProduct, Options
+from .form import Options
+from .product import HopperProduct
 
 _SYMBOL = "launch"
 
@@ -48,7 +49,7 @@ def compile_kernel(kernel: HopperProduct | HopperBlockFactor) -> Any:
     if isinstance(kernel, HopperBlockFactor):
         arguments: tuple[Any, ...] = (*_planes(3), Int32(0), Float32(0))
     else:
-        work = make_fake_compact_tensor(Int32, (cute.sym_int(), 5), stride_order=(1, 0))
+        work = make_fake_compact_tensor(Int32, (cute.sym_int(), 6), stride_order=(1, 0))
         factors = make_fake_compact_tensor(Float32, (cute.sym_int(),), assumed_align=4)
         options = Options(*(kind(0) for kind in Options.__annotations__.values()))
         arguments = (_planes(8), work, factors, options, Int32(0))

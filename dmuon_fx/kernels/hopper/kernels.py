@@ -4,13 +4,16 @@ import torch
 from torch import Tensor
 
 from ..product import TILE, BlockFactor, Launch, Product
-from ..tiling import has_even_depth, work_list
+from ..tiling import paired, widened, work_list
 from ..triton_products import TritonKernels
 from .block_factor import HopperBlockFactor
+from .boxes import BOX
 from .compiled import compiled
-from .product import BOX, HopperProduct, Options
+from .form import CLUSTER, Options
+from .product import HopperProduct
 
-CLUSTER = 2
+WIDE_DEPTH, WIDE_SIDE = 2048, 1024
+SPARE, SPARE_FROM, ADDEND_DEPTH = 0, 528, 8192
 
 
 class HopperKernels(TritonKernels):
@@ -23,10 +26,17 @@ class HopperKernels(TritonKernels):
         p = product
         if min(p.a.rows, p.a.cols) <= TILE:
             return super().product(p)
-        work = torch.from_numpy(work_list(p)).to(self.device)
         split = p.b_low is not None
-        cluster = CLUSTER if has_even_depth(p) else 1
-        kernel = compiled(HopperProduct(p.a.transposed, p.b.transposed, split, bool(p.flush_every), cluster))
+        depth = p.a.rows if p.a.transposed else p.a.cols
+        whole = bool((p.tiles[:, 3] - p.tiles[:, 2] == depth).all())
+        wide = (
+            whole
+            and not split
+            and depth >= (ADDEND_DEPTH if p.addends else WIDE_DEPTH)
+            and min(p.a.rows, p.a.cols) >= WIDE_SIDE
+        )
+        work = torch.from_numpy(paired(work_list(widened(p) if wide else p))).to(self.device)
+        kernel = compiled(HopperProduct(p.a.transposed, p.b.transposed, split, wide))
         weights, addends = zip(*p.addends, *[(0.0, p.out)] * (2 - len(p.addends)), strict=True)
         planes = (p.a, p.a_low or p.a, p.b, p.b_low or p.b, *addends, p.out, p.out_low or p.out)
         options = Options(
@@ -36,14 +46,14 @@ class HopperKernels(TritonKernels):
             addends=len(p.addends),
             factor_power=p.factor_power,
             diagonal_steps=TILE // BOX if p.a_low and not split else 0,
-            flush_steps=p.flush_every // BOX * (2 if split else 1),
+            flush_steps=(p.flush_every or 1 << 30) // BOX * (2 if split else 1),
             keeps_low=int(p.out_low is not None),
             transposed=int(p.out.transposed),
             mirror=int(p.mirror),
             dither=int(p.dither),
         )
         processors = torch.cuda.get_device_properties(self.device).multi_processor_count
-        blocks = min(processors // cluster, -(-len(work) // cluster)) * cluster
+        blocks = min((processors - SPARE * (len(work) >= SPARE_FROM)) // CLUSTER * CLUSTER, len(work))
 
         def launch(arena: Tensor) -> None:
             kernel(tuple(plane.tensor(arena) for plane in planes), work, p.factor_tensor(arena), options, blocks)

@@ -1,0 +1,42 @@
+"""From squared norms to scales, and to whether the step counts."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .hyper import Scalar, as_tensor
+from .modes import constant
+from .plan import Measure, Plan
+
+HyperByPosition = Sequence[Mapping[str, Scalar]] | Mapping[int, Mapping[str, Scalar]]
+
+
+class Measurement(NamedTuple):
+    norms: Tensor
+    scales: Tensor
+
+
+class Verdict(NamedTuple):
+    """What the raw gradients' norms decide."""
+
+    finite: Tensor | None
+    measurements: dict[int, Measurement]
+    """By the position of each normwise stage that sees the raw gradients."""
+
+
+def judge(plan: Plan, squares: Tensor, hyper: HyperByPosition, plain: bool) -> Verdict:
+    finite = squares.sum() < torch.inf if plan.guarded else None
+    return Verdict(finite, {x.position: measure(x, squares, hyper[x.position], plain) for x in plan.raw_measures})
+
+
+def measure(phase: Measure, squares: Tensor, hyper: Mapping[str, Scalar], plain: bool) -> Measurement:
+    stage, members = phase.stage, constant(phase.members)
+    squares = squares[members] if stage.segments is None else torch.where(members, squares, 0.0).sum(1)
+    # The root has no derivative at zero.
+    norms = squares.sqrt() if plain else torch.where(squares == 0, 0.0, squares.masked_fill(squares == 0, 1).sqrt())
+    keywords = {name: as_tensor(value, norms.dtype, norms.device) for name, value in hyper.items()}
+    if stage.per_segment:
+        keywords = {stage.per_segment: torch.stack([keywords[label] for label in phase.labels])}
+    return Measurement(norms, stage.checked(stage.rule(norms, **keywords), norms))
