@@ -13,11 +13,13 @@ from .transforms.adamw import adamw_update, scale_by_adam
 from .transforms.cautious import add_cautious_decay
 from .transforms.clip import clip_stats, segment_clip, skip_nonfinite
 from .transforms.combine import chain, freeze, partition
-from .transforms.custom import elementwise, from_functions, matrixwise, normwise
+from .transforms.custom import elementwise, from_functions, matrixwise, normwise, rowwise
 from .transforms.labels import labels_from, muon_labels
 from .transforms.momentum import momentum
 from .transforms.muon import muon, muon_update
 from .transforms.newton_schulz import newton_schulz, orthogonalize
+from .transforms.normuon import normalize_rows
+from .transforms.qk_clip import qk_clip
 from .transforms.replicated import replicated_over
 from .transforms.scaling import add_decayed_weights, scale_by_lr, scale_by_shape
 from .transforms.warmup import warmup_cosine, warmup_linear
@@ -54,10 +56,13 @@ __all__ = [
     "muon_labels",
     "muon_update",
     "newton_schulz",
+    "normalize_rows",
     "normwise",
     "orthogonalize",
     "partition",
+    "qk_clip",
     "replicated_over",
+    "rowwise",
     "scale_by_adam",
     "scale_by_lr",
     "scale_by_shape",

@@ -75,6 +75,20 @@ def momentum(beta=0.95, nesterov=True):
     return step
 
 
+def normalize_rows(beta=0.95, eps=1e-10):
+    """For `[..., rows, cols]`."""
+    v = 0.0
+
+    def step(x, param=None):
+        nonlocal v
+        x = wide(x)
+        v = beta * v + (1 - beta) * x.square().mean(-1, keepdim=True)
+        even = x / (v.sqrt() + eps)
+        return even * (x.norm(dim=(-2, -1), keepdim=True) / even.norm(dim=(-2, -1), keepdim=True)).nan_to_num(0.0)
+
+    return step
+
+
 def adam(betas=(0.9, 0.999), eps=1e-8):
     m, v, t = 0.0, 0.0, 0
 

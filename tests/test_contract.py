@@ -65,6 +65,18 @@ def running_sum(updates, state, params):
     return total, total
 
 
+def normuon_oracle(_):
+    direction, even = oracle.momentum(), oracle.normalize_rows(0.9)
+    return lambda g, p: -0.1 * (0.2 * max(g.shape) ** 0.5 * even(oracle.polar(direction(g), fx.HALLEY)) + 0.2 * p)
+
+
+def clipped_heads(grads, params):
+    factors = torch.tensor([1, 1, 0.5, 0.5], dtype=torch.float64)[:, None]
+    return {
+        path: g if path == "attn.v_proj" else factors * (params[path] + g) - params[path] for path, g in grads.items()
+    }
+
+
 # name: (transform, the shapes it is tried on, a function that makes its oracle)
 CASES = {
     "segment_clip": (fx.segment_clip(1.0), MODEL, lambda: clipped),
@@ -92,6 +104,18 @@ CASES = {
     "freeze": (fx.freeze(), MODEL, stateless(lambda g, p: 0 * g)),
     "elementwise": (lion(0.1, weight_decay=0.2), MODEL, lambda: each(lion_oracle)),
     "normwise": (fx.normwise(lambda norms: 1 / (norms + 1)), MODEL, stateless(lambda g, p: g / (g.norm() + 1))),
+    "rowwise": (
+        fx.rowwise(lambda norms, state, cols: (cols / (norms + 1), state)),
+        MATRICES,
+        stateless(lambda g, p: g * len(g.T) / (g.norm(dim=1, keepdim=True) + 1)),
+    ),
+    "normalize_rows": (fx.normalize_rows(0.8), MATRICES, lambda: each(lambda _: oracle.normalize_rows(0.8))),
+    "normuon": (fx.muon_update(0.1, normuon_beta=0.9, weight_decay=0.2), MATRICES, lambda: each(normuon_oracle)),
+    "qk_clip": (
+        fx.qk_clip({"attn": torch.tensor([50.0, 400.0])}, head_dim=2),
+        {f"attn.{name}_proj": (4, 3) for name in "qkv"},
+        lambda: clipped_heads,
+    ),
     "matrixwise": (
         fx.matrixwise(lambda x: x - x.mean(-1, keepdim=True)),
         MATRICES,
@@ -126,7 +150,7 @@ def worst_error(name, device, dtype):
 def test_every_public_transform_has_a_case():
     functions = inspect.getmembers(fx, inspect.isfunction)
     transforms = {name for name, fn in functions if inspect.signature(fn).return_annotation is fx.Transform}
-    assert transforms - {"replicated_over"} == set(CASES)  # that one needs a process group
+    assert transforms - set(CASES) == {"replicated_over"}  # that one needs a process group
 
 
 @pytest.mark.parametrize("name", CASES)

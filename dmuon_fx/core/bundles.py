@@ -67,7 +67,7 @@ def _kind(run: Run, spelled: dict[Formula, str | None]) -> object:
         formula = use.parts[0].formula
         if formula not in spelled:
             spelled[formula] = repr(formula) if can_slice(formula) else None
-        if len(use.parts) > 1 or not spelled[formula]:
+        if len(use.parts) > 1 or use.lines or not spelled[formula]:
             return None
         formulas.append((use.position, spelled[formula]))
     if not leaf.local_shape.numel():

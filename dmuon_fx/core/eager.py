@@ -14,6 +14,7 @@ from . import on_cpu
 from .bundles import Bundle, bundles_of
 from .exchange import Courier
 from .hyper import as_tensor
+from .lines import Lines
 from .matrices import Slab
 from .measure import Verdict, judge
 from .modes import is_traced
@@ -44,6 +45,9 @@ class EagerEngine:
             wide = update.double().flatten()
             squares[leaf.index] = (wide @ wide).to(plan.device)
         return torch.stack(squares) if squares else zero.new_zeros(0)
+
+    def line_squares(self, lines: tuple[Lines, ...]) -> Tensor:
+        return torch.cat([own.squares(self.step.update_of(own.leaf)).to(self.step.plan.device) for own in lines])
 
     def verdict(self) -> Verdict:
         step = self.step
@@ -151,10 +155,11 @@ class EagerEngine:
             count = update if use.count_slot is None else step.state[use.count_slot].to(dtype)
             # A rule may return its old state, which a step in place is about to overwrite.
             state = {name: step.state[slot].to(dtype, copy=step.in_place) for name, slot in use.slots.items()}
+            row_scale = use.lines.spread(step.scales[use.position]) if use.lines else None
             results = []
             for part in use.parts:
                 rows = partial(_rows, span=part if len(use.parts) > 1 else None)
-                view = LeafView(rows(param), count, leaf.shape, leaf.dtype, part.matrix_shape)
+                view = LeafView(rows(param), count, leaf.shape, leaf.dtype, part.matrix_shape, row_scale)
                 sliced = {name: rows(value) for name, value in state.items()}
                 results.append(
                     use.stage.rule(rows(update), sliced, view, **self._hyper(use, leaf), **use.stage.options)

@@ -10,8 +10,9 @@ from torch import Tensor
 from ..sharding.dtensor import place_like, unwrap, wrap
 from .exchange import run_rounds
 from .measure import Measurement, Verdict, judge, measure
-from .plan import COUNT, SKIPPED, Call, Exchange, Measure, Plan, Sweep
+from .plan import COUNT, SKIPPED, Call, Exchange, Measure, Plan, RowMeasure, RowTable, Sweep
 from .rounds import rounds_of
+from .row_scales import look_up_rows, measure_rows
 from .step import Engine, Step
 
 
@@ -50,6 +51,10 @@ def execute(step: Step, engine: Engine) -> None:
                 seen = seen and Measurement(*map(step.gate, used, map(Tensor.detach, seen)))
             step.scales[phase.position] = used.scales
             records.append((phase.record_slots, seen or used))
+        elif isinstance(phase, RowMeasure):
+            step.scales[phase.position] = measure_rows(step, phase, engine.line_squares(phase.lines))
+        elif isinstance(phase, RowTable):
+            step.scales[phase.position] = look_up_rows(step, phase)
         else:
             _call(step, phase)
 

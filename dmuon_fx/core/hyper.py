@@ -54,7 +54,7 @@ def resolve(name: str, value: Hyper, count: Tensor) -> Scalar:
     if callable(value):
         value = check_hyper(f"the schedule for {name}", value(count))
     assert not callable(value)
-    return value.reshape(()) if isinstance(value, Tensor) and value.ndim else value
+    return value.reshape(()) if isinstance(value, Tensor) and value.ndim and value.numel() == 1 else value
 
 
 def as_tensor(value: Scalar, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from numbers import Integral
 from typing import TypeAlias
 
@@ -145,9 +145,10 @@ def check_matrices(matrices: Matrices) -> dict[str, Reading]:
     return globs
 
 
-def check_globs_match(globs: Iterable[str], leaves: list[Leaf]) -> None:
+def check_globs_match(globs: Iterable[str], leaves: list[Leaf], gaps: Iterable[str]) -> None:
+    """`gaps` are the paths that hold None in this call, and whose way through the chain is therefore unknown."""
     for glob in globs:
-        if glob != "*" and not any(fnmatchcase(leaf.path, glob) for leaf in leaves):
+        if glob != "*" and not any(fnmatchcase(path, glob) for path in chain((leaf.path for leaf in leaves), gaps)):
             raise ValueError(
                 f"matrices pattern {glob!r} matches none of the leaves that this transform gets "
                 f"(such as {[leaf.path for leaf in leaves[:3]]}). Correct the pattern or remove it."

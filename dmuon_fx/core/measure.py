@@ -31,11 +31,15 @@ def judge(plan: Plan, squares: Tensor, hyper: HyperByPosition, plain: bool) -> V
     return Verdict(finite, {x.position: measure(x, squares, hyper[x.position], plain) for x in plan.raw_measures})
 
 
+def root(squares: Tensor, plain: bool) -> Tensor:
+    """Its derivative at zero is zero."""
+    return squares.sqrt() if plain else torch.where(squares == 0, 0.0, squares.masked_fill(squares == 0, 1).sqrt())
+
+
 def measure(phase: Measure, squares: Tensor, hyper: Mapping[str, Scalar], plain: bool) -> Measurement:
     stage, members = phase.stage, constant(phase.members)
     squares = squares[members] if stage.segments is None else torch.where(members, squares, 0.0).sum(1)
-    # The root has no derivative at zero.
-    norms = squares.sqrt() if plain else torch.where(squares == 0, 0.0, squares.masked_fill(squares == 0, 1).sqrt())
+    norms = root(squares, plain)
     keywords = {name: as_tensor(value, norms.dtype, norms.device) for name, value in hyper.items()}
     if stage.per_segment:
         keywords = {stage.per_segment: torch.stack([keywords[label] for label in phase.labels])}

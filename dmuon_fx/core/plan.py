@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import optree
@@ -12,9 +12,10 @@ from torch import Tensor
 
 from ..kernels.formula import Formula
 from ..sharding.team import Team
+from .lines import Lines
 from .matrices import Reading, Slab
 from .recent import Recent
-from .stages import Elementwise, Matrixwise, Normwise, Opaque
+from .stages import Elementwise, Lookup, Matrixwise, Normwise, Opaque, Rowwise
 from .tree import Leaf
 
 # The first entries of every plan's `slots`.
@@ -52,6 +53,8 @@ class ElementwiseUse:
     slots: Mapping[str, int]
     count_slot: int | None
     parts: tuple[Part, ...]
+    lines: Lines | None = None
+    """Set if the rule reads `leaf.row_scale`: the leaf's place among the scales of the stage at `position`."""
 
     @property
     def reads_param(self) -> bool:
@@ -93,6 +96,8 @@ class Run:
     after: tuple[ElementwiseUse, ...] = ()
     final: bool = False
     """The result is the chain's, not a later phase's input."""
+    narrow: bool = False
+    """The result is a polar factor, which the kernels have in fp16 and so can hand on in fp16."""
 
     @property
     def travels(self) -> bool:
@@ -145,6 +150,52 @@ class Measure:
 
 
 @dataclass(frozen=True, eq=False)
+class RowScales:
+    """Finds a scale for each of some leaves' lines."""
+
+    position: int
+    lines: tuple[Lines, ...]
+    entries: Tensor
+    """Each line's place among all that the phase computes."""
+
+
+class RowBatch(NamedTuple):
+    """Like matrices, whose rows are one span of a `RowMeasure`'s."""
+
+    span: slice
+    rows: int
+    cols: int
+    replicas: int
+    """How many times the sum over ranks counts each element."""
+    leaves: Tensor
+    """Each matrix's leaf."""
+
+
+@dataclass(frozen=True, eq=False)
+class RowMeasure(RowScales):
+    """A rowwise stage. It computes on the rows of whole leaves, batch by batch."""
+
+    stage: Rowwise
+    batches: tuple[RowBatch, ...]
+    sums: tuple[tuple[Team, slice], ...]
+    """The rows that each team holds between its ranks."""
+    slots: Mapping[str, tuple[int, ...]]
+    """By name, each leaf's. Every rank has all of a slot."""
+    sizes: tuple[int, ...]
+    """Each leaf's number of rows."""
+    order: Tensor
+    """Takes rows from the leaves' order to the batches'. `places` takes them back."""
+    places: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class RowTable(RowScales):
+    """A lookup stage."""
+
+    stage: Lookup
+
+
+@dataclass(frozen=True, eq=False)
 class Call:
     """An opaque stage."""
 
@@ -156,7 +207,7 @@ class Call:
     state_tree: optree.PyTreeSpec
 
 
-Phase: TypeAlias = Sweep | Exchange | Measure | Call
+Phase: TypeAlias = Sweep | Exchange | Measure | RowMeasure | RowTable | Call
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,31 +1,53 @@
 """Walks a chain over a tree's leaves and merges its stages into as few passes as their kinds allow."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
+from typing import Any
 
 import numpy as np
 import optree
 import torch
+from torch import Tensor
 
+from ..kernels.schedules import Schedule
 from ..sharding.layout import Layout
 from ..sharding.team import Team, covering
 from .compensation import COMPENSATION
 from .labelling import check_labels_match, label_leaves
-from .matrices import Slab, check_globs_match, reading_for
+from .lines import Lines
+from .matrices import Reading, Slab, check_globs_match, reading_for
 from .owners import Census
-from .plan import Call, ElementwiseUse, Exchange, MatrixwiseUse, Measure, Part, Phase, Plan, Run, Slot, Sweep
+from .plan import (
+    Call,
+    ElementwiseUse,
+    Exchange,
+    MatrixwiseUse,
+    Measure,
+    Part,
+    Phase,
+    Plan,
+    RowMeasure,
+    RowTable,
+    Run,
+    Slot,
+    Sweep,
+)
+from .row_plan import plan_lookup, plan_rowwise
 from .stages import (
     Elementwise,
     Freeze,
     Guard,
+    LeafView,
+    Lookup,
     Matrixwise,
     Node,
     Normwise,
     Opaque,
     Partition,
     Replicas,
+    Rowwise,
     Stage,
     flat_stages,
 )
@@ -56,6 +78,9 @@ def with_replicas(nodes: tuple[Node, ...], leaves: Sequence[Leaf]) -> Sequence[L
 class _Planner:
     def __init__(self, leaves: Sequence[Leaf], tree: optree.PyTreeSpec, absent: Collection[int]) -> None:
         self.leaves, self.tree, self.absent = list(leaves), tree, absent
+        self.gaps = (
+            sorted(set(leaf_paths(tree)) - {leaf.path for leaf in leaves}) if tree.num_leaves > len(leaves) else []
+        )
         shared = [leaf for leaf in leaves if leaf.layout]
         self.device = (shared or leaves)[0].device if leaves else torch.device("cpu")
         self.census = Census()
@@ -69,6 +94,7 @@ class _Planner:
         self.transformed: set[int] = set()
         self.stepping: set[int] = set()
         self.frozen: set[int] = set()
+        self.ended: dict[int, str] = {}
         self.traces: dict[tuple[object, ...], Trace] = {}
 
     def plan(self, nodes: tuple[Node, ...]) -> Plan:
@@ -106,6 +132,10 @@ class _Planner:
                 self.add_matrixwise(position, node, leaves)
             elif isinstance(node, Normwise) and leaves:
                 self.add_normwise(position, node, leaves)
+            elif isinstance(node, Rowwise):
+                self.add_rowwise(position, node, leaves)
+            elif isinstance(node, Lookup):
+                self.add_lookup(position, node, leaves)
             elif isinstance(node, Opaque) and leaves:
                 self.add_opaque(position, node, leaves)
             elif isinstance(node, Freeze):
@@ -124,8 +154,10 @@ class _Planner:
         for label, nodes in node.branches:
             self.walk(nodes, members[label], positions)
 
-    def add_elementwise(self, position: int, stage: Elementwise, leaves: list[Leaf]) -> None:
-        check_globs_match(stage.matrices or (), leaves)
+    def add_elementwise(
+        self, position: int, stage: Elementwise, leaves: list[Leaf], lines: Lines | None = None
+    ) -> None:
+        check_globs_match(stage.matrices or (), leaves, self.gaps)
         for leaf in leaves:
             parts = self.parts(position, stage, leaf)
             slots = {
@@ -134,26 +166,35 @@ class _Planner:
             }
             counts = any("count" in part.formula.inputs for part in parts)
             counter = self.add_slot(position, stage, "count", leaf.path, torch.int64, leaf.device) if counts else None
-            use = ElementwiseUse(position, stage, slots, counter, parts)
+            use = ElementwiseUse(position, stage, slots, counter, parts, lines)
             run = self.pending[leaf.index]
             self.pending[leaf.index] = (
                 replace(run, after=(*run.after, use)) if run.matrix else replace(run, before=(*run.before, use))
             )
             self.transformed.add(leaf.index)
             if stage.applies_lr:
+                if name := self.ended.get(leaf.index):
+                    raise ValueError(
+                        f"{name} acts on the finished step of leaf {leaf.path!r}, but {stage.name} applies a learning "
+                        f"rate after it. Put {name} last in the chain."
+                    )
                 self.stepping.add(leaf.index)
 
     def parts(self, position: int, stage: Elementwise, leaf: Leaf) -> tuple[Part, ...]:
         spans: list[tuple[int, int, tuple[int, int] | None]] = []
         if stage.matrices is not None:
-            earlier = None if stage.matrices else self.matrix_uses.get(leaf.index)
-            slabs = earlier.global_slabs if earlier else reading_for(leaf, stage.matrices)[1]
+            slabs = self.reading(leaf, stage.matrices)[1]
             spans = [(slab.start, slab.stop, (slab.rows, slab.cols)) for slab in slabs] or [(0, 0, (1, 1))]
         spans = spans or [(0, leaf.shape[0] if leaf.shape else 1, None)]
         return tuple(
             Part(*leaf.local_rows(start, stop), shape, self.trace(position, stage, leaf, shape).formula)
             for start, stop, shape in spans
         )
+
+    def reading(self, leaf: Leaf, globs: Mapping[str, Reading]) -> tuple[Reading, Sequence[Slab]]:
+        """Without globs, as the leaf's last matrixwise stage read it."""
+        earlier = None if globs else self.matrix_uses.get(leaf.index)
+        return (earlier.reading, earlier.global_slabs) if earlier else reading_for(leaf, globs)
 
     def trace(self, position: int, stage: Elementwise, leaf: Leaf, matrix_shape: tuple[int, int] | None) -> Trace:
         any_shape = (position, leaf.dtype)
@@ -163,7 +204,7 @@ class _Planner:
         return found
 
     def add_matrixwise(self, position: int, stage: Matrixwise, leaves: list[Leaf]) -> None:
-        check_globs_match(stage.matrices, leaves)
+        check_globs_match(stage.matrices, leaves, self.gaps)
         self.flush([leaf for leaf in leaves if self.pending[leaf.index].matrix])
         for leaf in leaves:
             reading, slabs = reading_for(leaf, stage.matrices)
@@ -206,6 +247,42 @@ class _Planner:
         if segment:
             _try_normwise(stage, len(segment))
             self.phases.append(Measure(position, stage, present, tuple(segment), raw, members.to(self.device), records))
+
+    def add_rowwise(self, position: int, stage: Rowwise, leaves: list[Leaf]) -> None:
+        check_globs_match(stage.matrices, leaves, self.gaps)
+        readings = {leaf: self.reading(leaf, stage.matrices) for leaf in leaves}
+        slots: dict[tuple[str, int], int] = {}
+        for leaf, (_, slabs) in readings.items():
+            for name in stage.state:
+                slots[name, leaf.index] = self.add_slot(position, stage, name, leaf.path, leaf.work_dtype, self.device)
+                self.slots[-1] = replace(self.slots[-1], shape=torch.Size([sum(x.count * x.rows for x in slabs)]))
+            run = self.pending[leaf.index]
+            if slabs and run.matrix and isinstance(run.matrix.stage.identity, Schedule) and not run.after:
+                self.pending[leaf.index] = replace(run, narrow=True)
+        if readings := {leaf: readings[leaf] for leaf in self.present(leaves) if leaf.shape.numel()}:
+            self.flush(list(readings))
+            by_name = {name: tuple(slots[name, leaf.index] for leaf in readings) for name in stage.state}
+            self.add_row_scales(plan_rowwise(position, stage, readings, by_name, self.device), _scale_rows)
+
+    def add_lookup(self, position: int, stage: Lookup, leaves: list[Leaf]) -> None:
+        moving = {leaf.path: leaf for leaf in self.leaves if leaf.index not in self.frozen}
+        shapes = dict.fromkeys([*self.gaps, *(leaf.path for leaf in self.leaves)])
+        named = {moving[path]: x for path, x in stage.entries(shapes | {p: x.shape for p, x in moving.items()}).items()}
+        for path in sorted(leaf.path for leaf in named.keys() - leaves):
+            raise ValueError(
+                f"{stage.name} must scale leaf {path!r}, which takes another branch. Put it last in the whole chain."
+            )
+        for leaf in set(leaves) - named.keys():
+            self.routes[leaf.index].remove(position)
+        if named:
+            self.add_row_scales(plan_lookup(position, stage, named, self.device), stage.apply)
+        self.ended |= {leaf.index: stage.name for leaf in named}
+
+    def add_row_scales(self, phase: RowMeasure | RowTable, rule: Callable[..., Any]) -> None:
+        self.phases.append(phase)
+        stage = Elementwise(name=phase.stage.name, rule=rule, by_row=True)
+        for lines in phase.lines:
+            self.add_elementwise(phase.position, stage, [lines.leaf], lines)
 
     def add_opaque(self, position: int, stage: Opaque, leaves: list[Leaf]) -> None:
         self.flush(leaves)
@@ -257,6 +334,11 @@ class _Planner:
         self.flops |= {team: self.flops.get(team, 0) + load for team, load in flops.items()}
         for leaf in leaves:
             self.pending[leaf.index] = Run(leaf)
+
+
+def _scale_rows(update: Tensor, state: Mapping[str, Tensor], leaf: LeafView) -> tuple[Tensor, Mapping[str, Tensor]]:
+    assert leaf.row_scale is not None
+    return update * leaf.row_scale, state
 
 
 def _without_foreign_matrices(run: Run) -> Run:

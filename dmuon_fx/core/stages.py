@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,6 +34,8 @@ class LeafView:
     """The parameter's own dtype."""
     matrix_shape: tuple[int, int] | None = None
     """Rows and columns of the matrix that the slice belongs to, for a stage that takes `matrices`."""
+    row_scale: Tensor | None = None
+    """The scale of each element's row, where a stage that scales rows applies them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +64,12 @@ class Elementwise(Stage):
     """The chain's result is a step, so 16-bit parameters get a compensation buffer."""
     idle_at_zero: str | None = None
     """A hyperparameter at whose zero the stage does nothing, and so needs no `params`."""
+    by_row: bool = False
+    """The planner made it to apply another stage's row scales. It shares that stage's position, but no keyword."""
 
     def keywords(self, hyper: Mapping[str, Scalar]) -> Mapping[str, Scalar]:
+        if self.by_row:
+            return {}
         return self.derive(**hyper) if self.derive else hyper
 
 
@@ -102,6 +109,42 @@ class Matrixwise(Stage):
                 f"input's shape {tuple(batch.shape)}."
             )
         return output
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rowwise(Stage):
+    """`rule(norms, state, cols, **hyper) -> (scales, state)`, on `[matrices, rows]` of like matrices."""
+
+    rule: Callable[..., tuple[Tensor, Mapping[str, Tensor]]]
+    state: tuple[str, ...] = ()
+    matrices: Mapping[str, Reading] = field(default_factory=dict)
+    """Empty means as the leaf's last matrixwise stage read it."""
+
+    def checked(self, result: Any, norms: Tensor) -> tuple[Tensor, Mapping[str, Tensor]]:
+        scales, state = result if isinstance(result, tuple) and len(result) == 2 else (None, None)
+        if not (
+            isinstance(state, Mapping)
+            and set(state) == set(self.state)
+            and all(isinstance(x, Tensor) and x.shape == norms.shape for x in (scales, *state.values()))
+        ):
+            raise ValueError(
+                f"rowwise stage {self.name!r} must return (scales, state), where state is a dict with the keys "
+                f"{list(self.state)} and every tensor has the shape of norms."
+            )
+        return result  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lookup(Stage):
+    """Ends some leaves' steps with an elementwise rule whose `leaf.row_scale` comes from a table."""
+
+    vectors: tuple[str, ...]
+    """The hyperparameters that are vectors. Where ranks differ, the largest value counts."""
+    table: Callable[..., Tensor]
+    """From those, end to end, and the other hyperparameters as keywords."""
+    entries: Callable[[Mapping[str, torch.Size | None]], Mapping[str, np.ndarray]]
+    """From each path's shape (None without a tensor) to the leaves to scale, with each row's place in the table."""
+    apply: Callable[..., tuple[Tensor, Mapping[str, Tensor]]]
 
 
 @dataclass(frozen=True, kw_only=True)

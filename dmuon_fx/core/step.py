@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .exchange import Courier
 from .hyper import Scalar
+from .lines import Lines
 from .measure import Verdict
 from .plan import Exchange, Plan, Sweep
 from .shards import Shards
@@ -31,7 +32,7 @@ class Step:
     finite: Tensor | None = None
     """0-d bool, in a guarded chain: whether the step counts."""
     scales: dict[int, Tensor] = field(default_factory=dict)
-    """By the position of a normwise stage: a scale for each segment."""
+    """By stage position: a scale for each segment, or for each line."""
     wrote: bool = False
     """Set before the first write to the caller's tensors."""
     shards: Shards | None = None
@@ -57,11 +58,13 @@ class Step:
 
     def store_all(self, slots: Sequence[int], values: Tensor) -> None:
         """An entry of `values` for each 0-d slot, whether or not the step counts."""
-        old = [self.state[slot] for slot in slots]
-        new = values.to(old[0].dtype).unbind()
+        self.store_parts(slots, values.to(self.state[slots[0]].dtype).unbind())
+
+    def store_parts(self, slots: Sequence[int], new: tuple[Tensor, ...]) -> None:
+        """A tensor for each slot, whether or not the step counts."""
         if self.in_place and self.plain:
             self.wrote = True
-            torch._foreach_copy_(old, new)
+            torch._foreach_copy_([self.state[slot] for slot in slots], new)
         else:
             for slot, value in zip(slots, new, strict=True):
                 self.store(slot, value, gated=False)
@@ -83,6 +86,9 @@ class Engine(Protocol):
 
     def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
         """A float64 vector over all the plan's leaves: these leaves' local squared norms, and zero elsewhere."""
+
+    def line_squares(self, lines: tuple[Lines, ...]) -> Tensor:
+        """A float64 vector: the sum of squares of each line of these leaves' updates."""
 
     def verdict(self) -> Verdict:
         """`judge` on the raw gradients' squared norms, where no other rank has a say."""

@@ -25,7 +25,10 @@ _UNTAGGED = frozenset(
 
 @dataclass(frozen=True)
 class Trace:
-    """A rule's formula. Inputs: update, param, count, state.<slot>, hyper.<name>. Outputs: update, state.<slot>."""
+    """A rule's formula. Inputs: update, param, count, row_scale, state.<slot>, hyper.<name>.
+
+    Outputs: update, state.<slot>.
+    """
 
     formula: Formula
     reads_shape: bool
@@ -108,9 +111,10 @@ def _trace_on(
 
     state = {slot: blank(*size) for slot in stage.state}
     hyper = {name: blank() for name in stage.keywords(dict.fromkeys(stage.hyper_names, 0.5))}
-    inputs = {"update": blank(*size), "param": blank(*size), "count": blank()}
+    inputs = {"update": blank(*size), "param": blank(*size), "count": blank(), "row_scale": blank(*size)}
     inputs |= {f"state.{k}": v for k, v in state.items()} | {f"hyper.{k}": v for k, v in hyper.items()}
-    view = _WatchedView(LeafView(inputs["param"], inputs["count"], leaf.shape, leaf.dtype, matrix_shape))
+    row_scale = inputs["row_scale"] if stage.by_row else None
+    view = _WatchedView(LeafView(inputs["param"], inputs["count"], leaf.shape, leaf.dtype, matrix_shape, row_scale))
     try:
         with _Recorder(inputs, where) as recorder:
             result = stage.rule(inputs["update"], dict(state), view, **hyper, **stage.options)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..sharding.team import Team
-from .plan import Exchange, Measure, Plan
+from .plan import Exchange, Measure, Plan, RowMeasure, RowTable
 from .rounds import rounds_of
 
 
@@ -27,13 +27,15 @@ class Traffic:
 def traffic(plan: Plan) -> Traffic:
     rounds = [round for phase in plan.phases if isinstance(phase, Exchange) for round in rounds_of(phase)]
     sums = 1 + sum(isinstance(phase, Measure) and not phase.raw for phase in plan.phases)
+    sums += sum(isinstance(phase, RowTable) for phase in plan.phases)
+    row_sums = sum(len(phase.sums) for phase in plan.phases if isinstance(phase, RowMeasure))
     sent = sum(
         (sum(splits) - splits[round.team.me]) * round.dtype.itemsize
         for round in rounds
         for splits in (round.splits.sent, round.splits.replied)
     )
     shared = [round.size * round.dtype.itemsize for round in rounds for _ in round.copies]
-    return Traffic(plan.flops, sums * len(plan.teams) + len(shared), 2 * len(rounds), sent, sum(shared))
+    return Traffic(plan.flops, sums * len(plan.teams) + row_sums + len(shared), 2 * len(rounds), sent, sum(shared))
 
 
 def explain_sharding(plan: Plan) -> list[str]:

@@ -78,7 +78,7 @@ def leaf_paths(spec: optree.PyTreeSpec) -> list[str]:
     """Dotted paths, without the prefixes that DDP, torch.compile and activation checkpointing add."""
     # A NamedTuple's entries are positions, but they have field names too.
     dotted = [".".join(str(getattr(entry, "field", entry.entry)) for entry in path) for path in spec.accessors()]
-    split = [[part for part in path.split(".") if part not in _WRAPPERS] for path in dotted]
+    split = [bare_path(path).split(".") for path in dotted]
     while split and all(len(parts) > 1 and parts[0] == "module" for parts in split):
         split = [parts[1:] for parts in split]
     paths = [".".join(parts) or "param" for parts in split]
@@ -86,6 +86,10 @@ def leaf_paths(spec: optree.PyTreeSpec) -> list[str]:
         if times > 1:
             raise ValueError(f"{times} leaves have the path {path!r}, and state is kept by path. Rename one of them.")
     return paths
+
+
+def bare_path(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
 
 
 def check_tensor(tree_name: str, path: str, value: object) -> None:

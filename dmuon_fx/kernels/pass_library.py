@@ -10,6 +10,7 @@ import triton.language as tl
 # A packed block is scaled by a power of 2^EXPONENT_STEP, which puts its peak in [2^-1, 2^15). The steps are coarse so
 # that the blocks of one matrix nearly always agree.
 EXPONENT_STEP = tl.constexpr(16)
+_LINE_STEP = tl.constexpr(512)
 
 
 @triton.jit
@@ -39,6 +40,12 @@ def matrix_span(row, BLOCK: tl.constexpr, ALIGNED: tl.constexpr):
 
 
 @triton.jit
+def line_span(row, BLOCK: tl.constexpr, ALIGNED: tl.constexpr):
+    """As `flat_span`, but it counts lines, not elements."""
+    return flat_span(row, BLOCK, False)
+
+
+@triton.jit
 def _pointer(entry, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
     pointer = tl.load(entry).to(tl.pointer_type(DTYPE))
     return tl.multiple_of(pointer, 16) if ALIGNED else pointer
@@ -57,6 +64,15 @@ def store(entry, span, value, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
 @triton.jit
 def scalar(entry, DTYPE: tl.constexpr):
     return tl.load(_pointer(entry, DTYPE, False))
+
+
+@triton.jit
+def line_scale(entry, offset_entry, width_entry, span):
+    # Only the block's start needs a 64-bit division.
+    start, width = tl.load(offset_entry) + span[0], tl.load(width_entry)
+    lines = ((start % width).to(tl.uint32) + span[1].to(tl.uint32)) // width.to(tl.uint32)
+    first = _pointer(entry, tl.float64, False) + start // width
+    return tl.load(first + lines.to(tl.int32), span[2], other=0).to(tl.float32)
 
 
 @triton.jit
@@ -112,6 +128,22 @@ def sum_squares(entry, span, value):
 
 
 @triton.jit
+def line_squares(entry, sums_entry, row, span, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
+    width = tl.load(row + 2).to(tl.int32)
+    if ALIGNED:
+        width = tl.multiple_of(width, 8)
+    lines = span[0] + span[1]
+    starts = _pointer(entry, DTYPE, ALIGNED) + lines[:, None] * width
+    WIDE: tl.constexpr = tl.float32 if tl.float16 == DTYPE else tl.float64  # holds any square
+    totals = tl.zeros((span[1].shape[0], _LINE_STEP), WIDE)
+    for first in range(0, width, _LINE_STEP):
+        columns = first + tl.arange(0, _LINE_STEP)[None, :]
+        values = tl.load(starts + columns, span[2][:, None] & (columns < width), other=0).to(tl.float32).to(WIDE)
+        totals += values * values
+    tl.store(_pointer(sums_entry, tl.float64, False) + lines, tl.sum(totals, 1).to(tl.float64), span[2])
+
+
+@triton.jit
 def maximum(a, b):
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
@@ -155,4 +187,5 @@ def tanh(x):
 def power(base, exponent):
     size = tl.where(exponent == 0, 1.0, tl.exp2(exponent * tl.log2(tl.abs(base))))
     parity = exponent - 2 * tl.floor(exponent * 0.5)
-    return tl.where((base >= 0) | (parity == 0), size, tl.where(parity == 1, -size, float("nan")))
+    if_negative = tl.where(parity == 0, 1.0, tl.where(parity == 1, -1.0, float("nan")))
+    return tl.where(base < 0, size * if_negative, size)

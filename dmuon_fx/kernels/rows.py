@@ -20,6 +20,7 @@ from .operations import expression
 
 BLOCK = 4096
 FLAT_BLOCK = 2048
+LINES_BLOCK = 8
 
 NOTHING, ARENA, FIRST_OPERAND = range(3)
 
@@ -56,12 +57,22 @@ class Row:
         blocks = padded[0] * padded[1] // BLOCK
         return cls((*shape, padded[1], blocks), count * blocks, "matrix_span", BLOCK, shape[1] % 4 == 0)
 
+    @classmethod
+    def lines(cls, count: int, width: int) -> "Row":
+        """Its blocks are whole lines, for `line_squares` alone."""
+        return cls((count, width, 0, 0), -(-count // LINES_BLOCK), "line_span", LINES_BLOCK, width % 8 == 0)
+
     def load(self, address: Address, dtype: torch.dtype) -> str:
         widen = ".to(tl.float32)" if dtype.itemsize == 2 else ""
         return self._read(f"lib.load({self._array(address)}, span, {_spell(dtype)}, ALIGNED){widen}")
 
     def scalar(self, address: Address, dtype: torch.dtype = torch.float32) -> str:
         return self._read(f"lib.scalar({self._entry(address)}, {_spell(dtype)}).to(tl.float32)")
+
+    def line_scale(self, scales: Address, offset: int, width: int) -> str:
+        """A float64 for each line of `width` elements, where the row's stretch starts `offset` elements into them."""
+        entries = map(self._entry, (scales, Address(NOTHING, offset), Address(NOTHING, width)))
+        return self._read(f"lib.line_scale({', '.join(entries)}, span)")
 
     def constant(self, value: float) -> str:
         bits = int(np.float32(value).view(np.int32))
@@ -92,6 +103,9 @@ class Row:
 
     def sum_squares(self, sums: Address, value: str) -> None:
         self._writes.append(f"lib.sum_squares({self._entry(sums)}, span, {value})")
+
+    def line_squares(self, address: Address, dtype: torch.dtype, sums: Address) -> None:
+        self._writes.append(f"lib.line_squares({self._several(address, sums)}, row, span, {_spell(dtype)}, ALIGNED)")
 
     def send(self, piece: Address, records: Address, value: str) -> None:
         self._writes.append(f"wire.send({self._several(piece, records)}, span, {value})")

@@ -1,4 +1,4 @@
-"""Sets of ranks, and the two collectives that a step needs."""
+"""Sets of ranks, and the collectives that a step needs."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -28,6 +28,9 @@ class Team:
 
     def sum_(self, values: Tensor) -> None:
         dist.all_reduce(values, group=self._group())
+
+    def max_(self, values: Tensor) -> None:
+        dist.all_reduce(values, dist.ReduceOp.MAX, group=self._group())
 
     def start_sum_(self, values: Tensor) -> Any:
         return dist.all_reduce(values, group=self._group(), async_op=True)

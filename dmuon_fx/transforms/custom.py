@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core.hyper import Hyper, check_hyper
 from ..core.matrices import Matrices, check_matrices
-from ..core.stages import Elementwise, Labels, Matrixwise, Normwise, Opaque
+from ..core.stages import Elementwise, Labels, Matrixwise, Normwise, Opaque, Rowwise
 from ..core.transform import Transform
 from ..core.tree import PyTree
 from .combine import snapshot
@@ -52,6 +52,30 @@ def normwise(
     """
     hyper = {key: check_hyper(key, value) for key, value in keywords.items()}
     return Transform((Normwise(name=_name(name, rule), rule=rule, segments=snapshot(segments), hyper=hyper),))
+
+
+def rowwise(
+    rule: Callable[..., tuple[Tensor, Mapping[str, Tensor]]],
+    *,
+    state: Iterable[str] = (),
+    matrices: Matrices = None,
+    name: str | None = None,
+    **keywords: Hyper,
+) -> Transform:
+    """A stage that scales each row of each matrix, by `rule(norms, state, cols, **keywords) -> (scales, state)`.
+
+    `norms` is float64 `[matrices, rows]`: the rows' L2 norms, for a batch of whole matrices with `cols` columns.
+    `state` names tensors of that shape, which start at zero. Without `matrices`, leaves are read as the matrixwise
+    stage before it read them.
+    """
+    stage = Rowwise(
+        name=_name(name, rule),
+        rule=rule,
+        state=(state,) if isinstance(state, str) else tuple(state),
+        matrices=check_matrices(matrices),
+        hyper={key: check_hyper(key, value) for key, value in keywords.items()},
+    )
+    return Transform((stage,))
 
 
 def matrixwise(fn: Callable[[Tensor], Tensor], *, matrices: Matrices = None, name: str | None = None) -> Transform:

@@ -14,6 +14,7 @@ from .combine import chain, partition
 from .labels import muon_labels
 from .momentum import momentum as momentum_stage
 from .newton_schulz import newton_schulz
+from .normuon import normalize_rows
 from .scaling import add_decayed_weights, scale_by_lr, scale_by_shape
 
 
@@ -22,6 +23,7 @@ def muon_update(
     *,
     momentum: Hyper = 0.95,
     nesterov: bool = True,
+    normuon_beta: Hyper | None = None,
     weight_decay: Hyper = 0.0,
     cautious_decay: bool = False,
     scale: str | None = "match_rms_adamw",
@@ -29,11 +31,12 @@ def muon_update(
     matrices: Matrices = None,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
-    """`-lr (scale · NS(momentum) + weight_decay · param)`, for a tree of matrices."""
+    """`-lr (scale · NS(momentum) + weight_decay · param)`, for a tree of matrices. `normuon_beta` makes it NorMuon."""
     decay = add_cautious_decay if cautious_decay else add_decayed_weights
     return chain(
         momentum_stage(momentum, nesterov=nesterov, state_dtype=state_dtype),
         newton_schulz(schedule=schedule, matrices=matrices),
+        chain() if normuon_beta is None else normalize_rows(normuon_beta),
         scale_by_shape(scale),
         decay(weight_decay),
         scale_by_lr(lr),
@@ -49,6 +52,7 @@ def muon(
     labels: Labels = muon_labels,
     momentum: Hyper = 0.95,
     nesterov: bool = True,
+    normuon_beta: Hyper | None = None,
     scale: str | None = "match_rms_adamw",
     schedule: ScheduleLike = HALLEY,
     matrices: Matrices = None,
@@ -64,6 +68,7 @@ def muon(
         lr,
         momentum=momentum,
         nesterov=nesterov,
+        normuon_beta=normuon_beta,
         weight_decay=weight_decay,
         cautious_decay=cautious_decay,
         scale=scale,

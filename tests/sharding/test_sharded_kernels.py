@@ -10,6 +10,7 @@ import torch.distributed as dist
 from ranks import on_ranks
 from sharded import assert_matches, assert_steps_match, mesh_of, randn, recipe, shard, wire_in_16_bits
 from test_sharded_layouts import READINGS, SHAPES, scattered
+from test_sharded_rows import ATTENTION, both
 from torch.distributed.tensor import Replicate, Shard
 
 import dmuon_fx as fx
@@ -54,6 +55,16 @@ def test_random_layouts_give_the_single_result_and_only_odd_readings_leave_the_k
     with kernels(device) as eager, fx.workspace_limit([4000, 1 << 30][seed]):
         assert_steps_match(tx, whole, scattered(whole, device, seed), 2e-2, steps=1 + seed, single=OnTorch(tx))
     assert eager.keys() <= {"shuffled", "grouped_experts"}
+
+
+@pytest.mark.parametrize("seed", range(2))
+@on_ranks(4, gpu=(2,))
+def test_normuon_and_qk_clip_give_the_single_result_on_random_layouts(device, seed):
+    whole = randn({"five": (5, 8), "experts": (4, 4, 8), "qkv": (12, 5), **ATTENTION}, device, torch.float32)
+    tx = both(matrices={"qkv": READINGS["qkv"]})
+    with kernels(device) as eager:
+        assert_steps_match(tx, whole, scattered(whole, device, seed), 2e-2, steps=1, single=OnTorch(tx))
+    assert not eager
 
 
 @on_ranks(2, gpu=(2,))

@@ -18,6 +18,8 @@ def obstacle(run: Run) -> str | None:
         return "it is float64"
     uses = run.before + run.after
     for use in uses:
+        if use.lines and use.lines.scattered:
+            return f"the rows that {use.stage.name} scales are scattered in memory"
         for part in use.parts:
             if cause := unsupported(part.formula):
                 return f"{use.stage.name} uses {cause}"
@@ -53,5 +55,6 @@ def shared_order(step: Step, run: Run) -> Order | None:
     # Another order within each row, as in channels_last, only permutes a matrix's columns, and its polar factor's too.
     slabs = run.matrix.slabs if run.matrix else ()
     whole_rows = not run.travels and all(slab.cols == update.shape[1:].numel() for slab in slabs)
-    uncut = not run.matrix and all(len(use.parts) == 1 for use in uses)
+    whole_rows = whole_rows and all(use.lines.count == len(update) for use in uses if use.lines)
+    uncut = not run.matrix and all(len(use.parts) == 1 and not use.lines for use in uses)
     return order if uncut or (order[0] == 0 and whole_rows) else None

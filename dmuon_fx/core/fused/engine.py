@@ -12,14 +12,16 @@ from ...kernels.program import Program
 from ...kernels.replay import LAST, Lane
 from ..eager import EagerEngine
 from ..exchange import Courier
+from ..lines import Lines
 from ..measure import Verdict, judge
-from ..plan import Exchange, Measure, Run, Sweep
+from ..plan import Exchange, Measure, RowScales, Run, Sweep
 from ..recent import Recent
 from ..settings import current_workspace_limit
 from ..step import Step
 from ..tree import Leaf
 from .courier import courier_for
 from .eligibility import obstacle, shared_order
+from .line_squares import LineSquares
 from .lowering import Lowering
 from .operands import StepProgram, is_dense, memory_order
 from .verdict import ReplayedVerdict, can_replay, hyper_values
@@ -38,6 +40,10 @@ class FusedEngine:
         form = leaves is self.step.plan.active or _forms(updates)
         norms = self._once(leaves, ("norms", form), lambda: self._norms(leaves, updates))
         return norms.squares(norms.program.run(updates))
+
+    def line_squares(self, lines: tuple[Lines, ...]) -> Tensor:
+        updates = [self.step.update_of(own.leaf) for own in lines]
+        return self._once(lines, _forms(updates), lambda: LineSquares(self.kernels, lines, updates))(updates)
 
     def verdict(self) -> Verdict:
         step, plan = self.step, self.step.plan
@@ -65,7 +71,7 @@ class FusedEngine:
 
     def sweep(self, sweep: Sweep) -> None:
         step = self.step
-        raw = sweep is next(phase for phase in step.plan.phases if not isinstance(phase, Measure))
+        raw = sweep is next(phase for phase in step.plan.phases if not isinstance(phase, (Measure, RowScales)))
         form = raw or _forms([step.update_of(run.leaf) for run in sweep.runs])
         program, rest = self._once(sweep, form, lambda: self._prepare(sweep.runs))
         program.run(step)

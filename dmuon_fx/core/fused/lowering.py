@@ -33,6 +33,7 @@ class Lowering:
         self.target, self.step, self.run, self.order = target, step, run, order
         self.output = output or target.address
         self.applies = run.final and step.in_place
+        self.result_dtype = torch.float16 if run.narrow else torch.float32
         self.index, self.shape = run.leaf.index, run.leaf.local_shape
         self.row_size = self.shape[1:].numel()
         if not is_dense(step.update_of(run.leaf), order):
@@ -83,10 +84,11 @@ class Lowering:
             total = f"{self._load(row, PARAM, self.index, offset)} + {value}"
             row.store(self._at(PARAM, self.index, offset), self.run.leaf.dtype, total)
         else:
-            row.store(self.new_update(offset), torch.float32, value)
+            row.store(self.new_update(offset), self.result_dtype, value)
 
     def new_update(self, offset: int) -> Address:
-        return self.output(NEW_UPDATE, self.index, 4 * offset, Blank(self.shape, self.order, torch.float32))
+        dtype = self.result_dtype
+        return self.output(NEW_UPDATE, self.index, dtype.itemsize * offset, Blank(self.shape, self.order, dtype))
 
     def _working(self, uses: Sequence[ElementwiseUse]) -> list[ElementwiseUse]:
         """Without parameters, a stage that reads them is idle: binding refuses any other."""
@@ -102,6 +104,9 @@ class Lowering:
                 inputs["param"] = self._load(row, PARAM, self.index, offset)
             if use.count_slot is not None:
                 inputs["count"] = row.scalar(self._at(STATE, use.count_slot, 0), self.step.state[use.count_slot].dtype)
+            if use.lines:
+                scales = self.target.address(SCALE, use.position, 8 * use.lines.first)
+                inputs["row_scale"] = row.line_scale(scales, offset, use.lines.width)
             outputs = row.inline(formula, inputs)
             for name, slot in use.slots.items():
                 self._store_state(row, slot, offset, outputs[f"state.{name}"], inputs[f"state.{name}"])
