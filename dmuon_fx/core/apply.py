@@ -1,31 +1,45 @@
 """Adds updates to parameters."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from optree import PyTreeSpec
 from torch import Tensor
 
 from ..sharding.dtensor import any_dtensor, place_like, spec_of, unwrap, wrap
+from .engines import kernels_for
 from .modes import compilable, is_plain
 from .recent import Recent
 from .signature import Signature
 from .tree import PyTree, describe, flatten, leaf_paths, match
 
-_orders: Recent[list[int]] = Recent(32)
+_Add = Callable[[Any, Any], Any]
+
+
+class _Pairing(NamedTuple):
+    """Where the parameters that move, and their updates, sit in the flattened trees."""
+
+    params: list[int]
+    updates: list[int]
+    adders: Recent[_Add]
+
+
+_pairings: Recent[_Pairing] = Recent(32)
 
 
 @compilable
 def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     """New parameters: `params + updates`, rounded once to each parameter's dtype. A None update keeps its leaf."""
-    values, tree, moved, steps = _pair(params, updates)
-    old = [values[i] for i in moved]
-    batched = old and is_plain([*old, *steps])
-    specs = list(map(spec_of, old)) if batched and any_dtensor(old) else None
-    if specs:
-        old, steps = unwrap(old), unwrap(steps)
-    new = torch._foreach_add(old, steps) if batched else [p + u for p, u in zip(old, steps, strict=True)]
-    new = [value if value.dtype == p.dtype else value.to(p.dtype) for value, p in zip(new, old, strict=True)]
-    for i, value in zip(moved, wrap(new, specs) if specs else new, strict=True):
+    values, tree = flatten(params)
+    pairing, old, steps = _pair(values, tree, updates)
+    if not old or not is_plain([*old, *steps]):
+        new = [_rounded(p + u, p) for p, u in zip(old, steps, strict=True)]
+    elif any_dtensor(old):
+        new = wrap(_add(pairing, unwrap(old), unwrap(steps), in_place=False), list(map(spec_of, old)))
+    else:
+        new = list(_add(pairing, old, steps, in_place=False))
+    for i, value in zip(pairing.params, new, strict=True):
         values[i] = value
     return tree.unflatten(values)
 
@@ -34,29 +48,50 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
 @compilable
 def apply_updates_(params: PyTree, updates: PyTree) -> None:
     """Add `updates` to `params` in place, as modules and FSDP2 need."""
-    values, _, moved, steps = _pair(params, updates)
-    if moved and is_plain(()):
-        torch._foreach_add_(unwrap([values[i] for i in moved]), unwrap(steps))
+    pairing, old, steps = _pair(*flatten(params), updates)
+    if old and is_plain(()):
+        _add(pairing, unwrap(old), unwrap(steps), in_place=True)
     else:
-        for i, update in zip(moved, steps, strict=True):
-            values[i].add_(update)
+        for p, u in zip(old, steps, strict=True):
+            p.add_(u)
 
 
-def _pair(params: PyTree, updates: PyTree) -> tuple[list[Any], Any, list[int], list[Tensor]]:
-    (values, tree), (steps, step_tree) = flatten(params), flatten(updates)
-
+def _pair(values: list[Any], tree: PyTreeSpec, updates: PyTree) -> tuple[_Pairing, list[Tensor], list[Tensor]]:
+    steps, step_tree = flatten(updates)
     signature = Signature([*values, *steps])
 
-    def check() -> list[int]:
+    def check() -> _Pairing:
         paths = leaf_paths(tree)
         describe("params", paths, values)
         order = match("updates", leaf_paths(step_tree), steps, paths, values)
+        moved = [i for i, j in enumerate(order) if steps[j] is not None]
         signature.seal()
-        return order
+        return _Pairing(moved, [order[i] for i in moved], Recent(4))
 
-    order = _orders.get((tree, step_tree, signature), check)
-    moved = [i for i, j in enumerate(order) if steps[j] is not None]
-    steps = [steps[order[i]] for i in moved]
+    pairing = _pairings.get((tree, step_tree, signature), check)
+    old, steps = [values[i] for i in pairing.params], [steps[i] for i in pairing.updates]
     if any_dtensor(steps):
-        steps = [place_like(step, spec_of(values[i])) for i, step in zip(moved, steps, strict=True)]
-    return values, tree, moved, steps
+        steps = [place_like(step, spec_of(p)) for p, step in zip(old, steps, strict=True)]
+    return pairing, old, steps
+
+
+def _add(pairing: _Pairing, old: list[Tensor], steps: list[Tensor], in_place: bool) -> Sequence[Tensor]:
+    kernels = kernels_for(old[0].device)
+
+    def prepare() -> _Add:
+        if kernels:
+            from .fused.apply import Addition, can_add
+
+            if can_add(old, steps):
+                return Addition(kernels, old, steps, in_place)
+        return torch._foreach_add_ if in_place else _add_with_torch
+
+    return pairing.adders.get((kernels, in_place), prepare)(old, steps)
+
+
+def _add_with_torch(old: list[Tensor], steps: list[Tensor]) -> list[Tensor]:
+    return list(map(_rounded, torch._foreach_add(old, steps), old))
+
+
+def _rounded(value: Tensor, like: Tensor) -> Tensor:
+    return value if value.dtype == like.dtype else value.to(like.dtype)

@@ -72,13 +72,14 @@ def _choose(wanted: str, device: torch.device) -> "Kernels | None":
         if problem := _missing(wanted, device) or _fault(wanted, device):
             raise RuntimeError(f"the backend is forced to {wanted!r}, which cannot run on {device}: {problem}.")
         return _load(wanted, device)
-    for name in _FASTEST_FIRST:
-        if _missing(name, device):
-            continue
-        if not (fault := _fault(name, device)):
-            return _load(name, device)
-        warnings.warn(f"dmuon_fx falls back from its {name} backend: {fault}. Run `python -m dmuon_fx`.", stacklevel=2)
-    return None
+    present = [name for name in _FASTEST_FIRST if not _missing(name, device)]
+    chosen = next((name for name in present if not _fault(name, device)), None)
+    if present and chosen != present[0]:
+        fault = _fault(present[0], device)
+        warnings.warn(
+            f"dmuon_fx falls back from its {present[0]} backend: {fault}. Run `python -m dmuon_fx`.", stacklevel=2
+        )
+    return _load(chosen, device) if chosen else None
 
 
 def _missing(name: str, device: torch.device) -> str | None:

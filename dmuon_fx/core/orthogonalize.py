@@ -27,11 +27,11 @@ def orthogonalize_batch(x: Tensor, schedule: Schedule) -> Tensor:
 
 
 def _on_plain_memory(x: Tensor, schedule: Schedule) -> Tensor:
-    if x.dtype == torch.float64 or not kernels_for(x.device):
+    if x.dtype == torch.float64 or not (kernels := kernels_for(x.device)):
         return orthogonalize_with_torch(x, schedule, plain=True)
     from .fused.orthogonalize import orthogonalize_with_kernels
 
-    return orthogonalize_with_kernels(x, schedule)
+    return orthogonalize_with_kernels(kernels, x, schedule)
 
 
 @torch.library.impl("dmuon_fx::orthogonalize", "default")

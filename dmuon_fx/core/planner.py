@@ -360,7 +360,7 @@ def _try_matrixwise(stage: Matrixwise, leaf: Leaf, slab: Slab) -> None:
 
 
 def _try_normwise(stage: Normwise, segments: int) -> None:
-    norms = scales = torch.empty(segments, dtype=torch.float64, device="meta")
+    norms = scales = torch.ones(segments, dtype=torch.float64, device="cpu")
     if not stage.per_segment:
         with suppress(Exception):
             scales = stage.rule(norms, **dict.fromkeys(stage.hyper_names, norms[0]))

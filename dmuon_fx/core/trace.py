@@ -36,7 +36,7 @@ class Trace:
 
 def in_plain_torch(fn: Callable[[], T]) -> T:
     """Call `fn` outside the caller's torch.func transforms, modes and autocast, all of which are thread-local."""
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool, torch.random.fork_rng(devices=[]):  # a trial must not use up random numbers
         return pool.submit(fn).result()
 
 
@@ -59,6 +59,10 @@ class _Recorder(TorchDispatchMode):
         self.alive: list[Tensor] = []  # so that no id is used twice
         self.ops: list[Op] = []
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing compiles here, and importing dynamo takes seconds
+
     def value(self, arg: Any) -> Any:
         return self.values.get(id(arg), Value("captured")) if isinstance(arg, Tensor) else arg
 
@@ -79,7 +83,7 @@ class _Recorder(TorchDispatchMode):
                 "given arbitrary slices of a leaf. Use fx.normwise for norms or fx.matrixwise for whole matrices."
             )
         result = func(*args, **kwargs)
-        if name == "lift_fresh" and result.ndim == 0 and not result.is_meta:
+        if name == "lift_fresh" and result.ndim == 0:
             name, args = "scalar_tensor", (result.tolist(),)
         keywords = {key: self.value(value) for key, value in kwargs.items()}
         op = Op(f"t{len(self.ops)}", name, tuple(map(self.value, args)), keywords, result.dtype)
@@ -107,7 +111,7 @@ def _trace_on(
     size: tuple[int, ...], stage: Elementwise, leaf: Leaf, matrix_shape: tuple[int, int] | None, where: str
 ) -> Trace:
     def blank(*shape: int) -> Tensor:
-        return torch.empty(shape, dtype=leaf.work_dtype, device="meta")
+        return torch.ones(shape, dtype=leaf.work_dtype, device="cpu")  # meta operations would import dynamo
 
     state = {slot: blank(*size) for slot in stage.state}
     hyper = {name: blank() for name in stage.keywords(dict.fromkeys(stage.hyper_names, 0.5))}

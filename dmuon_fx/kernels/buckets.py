@@ -12,8 +12,8 @@ from .rows import ARENA, BLOCK, Address, Row
 from .schedules import Schedule
 from .tiled_polar import TiledPolar, padded_shape
 
-LANES = 2
-URGENT = True
+# Two buckets run side by side, so that one's passes and products fill the gaps in the other's factorisation.
+_LANES = 2
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Bucket:
                 lifetimes[plane.region] = (lifetimes.get(plane.region, (time,))[0], time)
         return lifetimes
 
-    def add_to(self, program: Program, offset: int, lane: int) -> None:
+    def add_to(self, program: Program, offset: int, lane: int, alone: bool) -> None:
         for region in self.regions:
             region.offset += offset
         polar, kernels = self.polar, program.kernels
@@ -79,8 +79,11 @@ class Bucket:
                 start += job.count * source.matrix_bytes
         program.add_rows(packs, Lane(lane))
         launches = [normalize(polar.source, self.records, kernels.device)]
-        launches += [kernels.product(x) if isinstance(x, Product) else kernels.block_factor(x) for x in polar.steps]
-        program.launches += [(Lane(lane, urgent=URGENT), launch) for launch in launches]
+        for step in polar.steps:
+            launches.append(
+                kernels.product(step, alone) if isinstance(step, Product) else kernels.block_factor(step, alone)
+            )
+        program.launches += [(Lane(lane, urgent=True), launch) for launch in launches]
         program.add_rows(unpacks, Lane(lane))
 
 
@@ -89,7 +92,7 @@ def add_jobs(program: Program, jobs: Sequence[Job], limit: int) -> int:
     kinds: dict[tuple[Schedule, int], list[Job]] = {}
     for job in sorted(jobs, key=lambda job: job.padded):
         kinds.setdefault((job.schedule, min(job.padded)), []).append(job)
-    for lanes in range(LANES, 0, -1):
+    for lanes in range(_LANES, 0, -1):
         buckets = [bucket for kind in kinds.values() for bucket in _fill(kind, max(1, limit // lanes), lanes)]
         if all(bucket.size <= limit // lanes for bucket in buckets):
             break
@@ -99,7 +102,7 @@ def add_jobs(program: Program, jobs: Sequence[Job], limit: int) -> int:
     for lane, queue in enumerate(queues):
         offset = program.reserve(max((bucket.size for bucket in queue), default=0))
         for bucket in queue:
-            bucket.add_to(program, offset, lane)
+            bucket.add_to(program, offset, lane, alone=len(buckets) == 1)
     return lanes
 
 

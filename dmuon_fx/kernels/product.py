@@ -4,6 +4,7 @@ Every matrix is fp16 and padded to whole tiles, so no kernel has a ragged edge. 
 the sum of two planes, `high + low`.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -26,7 +27,7 @@ class Region:
 
 @dataclass(frozen=True)
 class Plane:
-    """`[batch, rows, cols]` in fp16, `start` bytes into a region. A transposed plane is used as `[batch, cols, rows]`."""
+    """`[batch, rows, cols]` in fp16, `start` bytes into a region. If transposed, it is used with its sides swapped."""
 
     region: Region
     start: int
@@ -122,8 +123,8 @@ class Launch(Protocol):
     def __call__(self, arena: Tensor, /) -> None: ...
 
 
-class Kernels(Protocol):
-    """A backend. Preparing a launch compiles whatever it needs."""
+class Kernels(Hashable, Protocol):
+    """A backend. A launch that is not `alone` will share the device with other streams' work."""
 
     name: str
     device: torch.device
@@ -131,6 +132,6 @@ class Kernels(Protocol):
     def probe(self) -> None:
         """Launches something small, and raises if that fails."""
 
-    def product(self, product: Product) -> Launch: ...
+    def product(self, product: Product, alone: bool = True) -> Launch: ...
 
-    def block_factor(self, factor: BlockFactor) -> Launch: ...
+    def block_factor(self, factor: BlockFactor, alone: bool = True) -> Launch: ...

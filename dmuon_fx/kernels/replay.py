@@ -18,8 +18,8 @@ _MOST_GRAPHS = 8
 # The side streams are shared, and must not get one thread's launches while another captures them.
 _turn = Lock()
 
-# A caller's own graph copies from these whenever it is replayed, and may outlive any of our objects.
-_captured_uploads: list[Tensor] = []
+# A caller's own graph reads these uploads and tables whenever it is replayed, and may outlive any of our objects.
+_captured: list[object] = []
 
 
 class Lane(NamedTuple):
@@ -53,7 +53,7 @@ class Replayer:
             for _, launch in sorted(launches, key=lambda entry: entry[0] == LAST):
                 launch(arena)
         elif torch.cuda.is_current_stream_capturing():
-            _captured_uploads.append(upload)
+            _captured.append((upload, launches))
             self._launch(launches, arena)
         elif (key := (arena.data_ptr(), variant)) in self._graphs:
             graph = self._graphs[key] = self._graphs.pop(key) or self._capture(launches, arena)

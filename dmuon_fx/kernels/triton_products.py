@@ -10,7 +10,7 @@ from .tiling import work_list
 
 _ROW_STEP, _COL_STEP = (tl.constexpr(step) for step in DITHER_STEPS)
 _MOST_ADDENDS = 4
-MAXNREG = 128
+_ELIMINATED_WHOLE = tl.constexpr(32)
 
 
 @triton.jit
@@ -93,20 +93,49 @@ def triton_product(
         tl.store(out_low + base + (i * pitch + j), (total - high.to(tl.float32)).to(tl.float16))
 
 
-@triton.jit(do_not_specialize=["number"])
-def triton_block_factor(high, low, out, side, number, gain, SIZE: tl.constexpr):
-    """Gaussian elimination on `[A | I]` in one square: each eliminated column of A makes room for one of the inverse."""
-    index = tl.arange(0, SIZE)
+@triton.jit
+def _eliminate(block):
+    """Gaussian elimination on `[A | I]` in one square: each eliminated column of A makes room for one of L⁻¹."""
+    index = tl.arange(0, block.shape[0])
     i, j = index[:, None], index[None, :]
-    at = tl.program_id(0).to(tl.int64) * side * side + (number * SIZE * (side + 1) + i * side + j)
-    block = tl.load(high + at).to(tl.float32) + tl.load(low + at).to(tl.float32)
-    for step in range(SIZE - 1):
+    for step in range(block.shape[0] - 1):
         pivot_row = tl.sum(tl.where(i == step, block, 0.0), 0)
         pivot = tl.sum(tl.where(index == step, pivot_row, 0.0))
         multipliers = tl.where(index > step, pivot_row / pivot, 0.0)[:, None]
         block = tl.where((j == step) & (i > step), -multipliers, block - multipliers * pivot_row[None, :])
     pivots = tl.sum(tl.where(i == j, block, 0.0), 1)[:, None]
-    inverse = tl.where(j < i, block, (i == j).to(tl.float32)) * (gain / tl.sqrt_rn(pivots))
+    return tl.where(j < i, block, (i == j).to(tl.float32)) / tl.sqrt_rn(pivots)
+
+
+@triton.jit
+def _exact_dot(a, b):
+    return tl.dot(a, b, input_precision="tf32x3")
+
+
+@triton.jit
+def _inverse_factor(block):
+    """By halves, since a step of elimination takes longer the larger the block."""
+    HALF: tl.constexpr = block.shape[0] // 2
+    if HALF < _ELIMINATED_WHOLE:
+        inverse = _eliminate(block)
+    else:
+        left, right = block.reshape(2, HALF, 2, HALF).permute(1, 3, 0, 2).split()
+        a11, a21 = left.split()
+        a22 = right.split()[1]
+        w11 = _inverse_factor(a11)
+        l21 = _exact_dot(a21, w11.T)
+        w22 = _inverse_factor(a22 - _exact_dot(l21, l21.T))
+        w21 = -_exact_dot(w22, _exact_dot(l21, w11))
+        quarters = tl.join(tl.join(w11, w21), tl.join(tl.zeros_like(w22), w22))
+        inverse = quarters.permute(2, 0, 3, 1).reshape(2 * HALF, 2 * HALF)
+    return inverse
+
+
+@triton.jit(do_not_specialize=["number"])
+def triton_block_factor(high, low, out, side, number, gain, SIZE: tl.constexpr):
+    i, j = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
+    at = tl.program_id(0).to(tl.int64) * side * side + (number * SIZE * (side + 1) + i * side + j)
+    inverse = gain * _inverse_factor(tl.load(high + at).to(tl.float32) + tl.load(low + at).to(tl.float32))
     rounded = inverse.to(tl.float16)
     tl.store(out + at, rounded)
     tl.store(low + at, (inverse - rounded.to(tl.float32)).to(tl.float16))
@@ -125,7 +154,7 @@ class TritonKernels:
         with torch.cuda.device_of(arena):
             self.block_factor(BlockFactor(plane, plane, plane, 0, self.probe_size, 1.0))(arena)
 
-    def product(self, product: Product) -> Launch:
+    def product(self, product: Product, alone: bool = True) -> Launch:
         p = product
         work = torch.from_numpy(work_list(p)).to(self.device)
         rows, cols = p.tile_shape
@@ -154,21 +183,15 @@ class TritonKernels:
                 flush_every,
                 num_warps=warps,
                 num_stages=3,
-                maxnreg=None if flush_every else MAXNREG,
             )
 
         return launch
 
-    def block_factor(self, factor: BlockFactor) -> Launch:
+    def block_factor(self, factor: BlockFactor, alone: bool = True) -> Launch:
         def launch(arena: Tensor) -> None:
             planes = (plane.tensor(arena) for plane in factor.planes)
-            triton_block_factor[(factor.out.batch,)](
-                *planes,
-                factor.out.rows,
-                factor.corner // factor.size,
-                factor.gain,
-                factor.size,
-                num_warps=(factor.size // 32) ** 2 // 2 or 1,
-            )
+            place = (factor.out.rows, factor.corner // factor.size)
+            warps = 1 if factor.size == 32 else 4
+            triton_block_factor[(factor.out.batch,)](*planes, *place, factor.gain, factor.size, num_warps=warps)
 
         return launch

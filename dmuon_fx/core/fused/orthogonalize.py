@@ -9,15 +9,14 @@ from ...kernels.buckets import Job, add_jobs
 from ...kernels.product import Kernels
 from ...kernels.program import Program
 from ...kernels.schedules import Schedule
-from ..engines import kernels_for
 from ..settings import current_workspace_limit
 
 
-def orthogonalize_with_kernels(x: Tensor, schedule: Schedule) -> Tensor:
+def orthogonalize_with_kernels(kernels: Kernels, x: Tensor, schedule: Schedule) -> Tensor:
     """`[batch, rows, cols]` in 32 bits or fewer, to the same shape and dtype."""
     x = x.contiguous()
     out = torch.empty_like(x)
-    _program(kernels_for(x.device), x.shape, x.dtype, schedule, current_workspace_limit()).run([x, out])
+    _program(kernels, x.shape, x.dtype, schedule, current_workspace_limit()).run([x, out])
     return out
 
 

@@ -30,9 +30,25 @@ class Epilogue:
         strip, n = divmod(n, self.cols // 2)
         return strip * 64 + n // 2 % 2 * 8, n // 4 * 8 + n % 2
 
-    def phase(self, n: int) -> int:
-        down, right = self.offsets(n)
-        return (down * DITHER_STEPS[0] + right * DITHER_STEPS[1] + (1 << 31)) % (1 << 32) - (1 << 31)
+    def add_on_diagonal(self, total: Any, i: Any, j: Any, shift: Any) -> None:
+        for n in range(SUMS):
+            down, right = self.offsets(n)
+            total[n] += Float32(cutlass.select_(i - j == right - down, shift, Float32(0)))
+
+    def dither(self, total: Any, i: Any, j: Any) -> None:
+        first = i * DITHER_STEPS[0] + j * DITHER_STEPS[1]
+        for n in range(SUMS):
+            down, right = self.offsets(n)
+            phase = (down * DITHER_STEPS[0] + right * DITHER_STEPS[1] + (1 << 31)) % (1 << 32) - (1 << 31)
+            noise = Int32(cutlass.Uint32(first + phase) >> 19)  # as wide as the bits that fp16 drops
+            total[n] = (total[n].bitcast(Int32) + noise & -0x2000).bitcast(Float32)
+
+    def take_upper_half(self, words: Any, source: Any, i: Any, j: Any) -> None:
+        for n in range(SUMS // 2):
+            down, right = self.offsets(2 * n)
+            below = i - j - (right - down)
+            kept = Int32(cutlass.select_(below > 0, Int32(-1), Int32(0xFFFF) * Int32(below == 0)))
+            words[n] = words[n] & kept | source[n] & ~kept
 
     def load(self, mma: Any, memory: Any, box: Any, fragment: Any) -> None:
         copy_fragment(mma, view(memory, self.rows, self.cols)[None, None, box], fragment, store=False)
@@ -70,14 +86,9 @@ class Epilogue:
         i, j = place[1] + warp % 4 * 16 + lane // 4, place[2] + lane % 4 * 2
         near_diagonal = (place[2] + self.cols > place[1] // TILE * TILE) & (place[2] <= place[1])
         if near_diagonal:
-            for n in range_constexpr(SUMS):
-                down, right = self.offsets(n)
-                total[n] += options.shift if i - j == right - down else Float32(0)
+            self.add_on_diagonal(total, i, j, options.shift)
         elif options.dither != 0:
-            first = i * DITHER_STEPS[0] + j * DITHER_STEPS[1]
-            for n in range_constexpr(SUMS):
-                noise = Int32(cutlass.Uint32(first + self.phase(n)) >> 19)  # as wide as the bits that fp16 drops
-                total[n] = (total[n].bitcast(Int32) + noise & -0x2000).bitcast(Float32)
+            self.dither(total, i, j)
 
         triangle = near_diagonal & (options.mirror != 0)
         words, high = _packed(total)
@@ -93,11 +104,7 @@ class Epilogue:
             if triangle:  # a box on the diagonal takes its upper half from its transpose
                 opposite_words, opposite = _packed(total)
                 self.load(mma, memory, box, opposite)
-                for n in range_constexpr(SUMS // 2):
-                    down, right = self.offsets(2 * n)
-                    below = i - j - (right - down)
-                    kept = Int32(-1) if below > 0 else Int32(0xFFFF) * Int32(below == 0)
-                    words[n] = words[n] & kept | opposite_words[n] & ~kept
+                self.take_upper_half(words, opposite_words, i, j)
         if options.transposed == 0:
             self.stage(mma, memory, box, high, warp, False)
             self.send(tmas[OUT], memory, box, place, triangle, warp, False)

@@ -50,3 +50,4 @@ class Options(NamedTuple):
     transposed: Int32
     mirror: Int32
     dither: Int32
+    hurries_next: Int32

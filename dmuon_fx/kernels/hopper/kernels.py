@@ -12,8 +12,16 @@ from .compiled import compiled
 from .form import CLUSTER, Options
 from .product import HopperProduct
 
-WIDE_DEPTH, WIDE_SIDE = 2048, 1024
-SPARE, SPARE_FROM, ADDEND_DEPTH = 0, 528, 8192
+# Large products are bound by power, not by SMs, so another stream's memory passes get a few nearly for free.
+_SPARE_PROCESSORS = 16
+HURRY = lambda alone: alone
+
+
+def _prefers_wide_tiles(p: Product) -> bool:
+    """They load less and keep blocks in step, which long sums need to share L2, but their epilogue is exposed."""
+    depth = p.a.rows if p.a.transposed else p.a.cols
+    whole = p.b_low is None and bool((p.tiles[:, 3] - p.tiles[:, 2] == depth).all())
+    return whole and min(p.a.rows, p.a.cols) >= 1024 and depth >= (8192 if p.addends else 2048)
 
 
 class HopperKernels(TritonKernels):
@@ -22,19 +30,11 @@ class HopperKernels(TritonKernels):
     name = "cute"
     probe_size = TILE
 
-    def product(self, product: Product) -> Launch:
+    def product(self, product: Product, alone: bool = True) -> Launch:
         p = product
         if min(p.a.rows, p.a.cols) <= TILE:
             return super().product(p)
-        split = p.b_low is not None
-        depth = p.a.rows if p.a.transposed else p.a.cols
-        whole = bool((p.tiles[:, 3] - p.tiles[:, 2] == depth).all())
-        wide = (
-            whole
-            and not split
-            and depth >= (ADDEND_DEPTH if p.addends else WIDE_DEPTH)
-            and min(p.a.rows, p.a.cols) >= WIDE_SIDE
-        )
+        split, wide = p.b_low is not None, _prefers_wide_tiles(p)
         work = torch.from_numpy(paired(work_list(widened(p) if wide else p))).to(self.device)
         kernel = compiled(HopperProduct(p.a.transposed, p.b.transposed, split, wide))
         weights, addends = zip(*p.addends, *[(0.0, p.out)] * (2 - len(p.addends)), strict=True)
@@ -42,7 +42,8 @@ class HopperKernels(TritonKernels):
         options = Options(
             p.scale,
             p.shift,
-            *weights,
+            weights[0],
+            weights[1],
             addends=len(p.addends),
             factor_power=p.factor_power,
             diagonal_steps=TILE // BOX if p.a_low and not split else 0,
@@ -51,17 +52,22 @@ class HopperKernels(TritonKernels):
             transposed=int(p.out.transposed),
             mirror=int(p.mirror),
             dither=int(p.dither),
+            hurries_next=int(HURRY(alone)),
         )
         processors = torch.cuda.get_device_properties(self.device).multi_processor_count
-        blocks = min((processors - SPARE * (len(work) >= SPARE_FROM)) // CLUSTER * CLUSTER, len(work))
+        if not alone and len(work) >= 4 * processors:
+            processors -= _SPARE_PROCESSORS
+        blocks = min(processors // CLUSTER * CLUSTER, len(work))
 
         def launch(arena: Tensor) -> None:
             kernel(tuple(plane.tensor(arena) for plane in planes), work, p.factor_tensor(arena), options, blocks)
 
         return launch
 
-    def block_factor(self, factor: BlockFactor) -> Launch:
+    def block_factor(self, factor: BlockFactor, alone: bool = True) -> Launch:
         if factor.size < TILE:
             return super().block_factor(factor)
-        kernel = compiled(HopperBlockFactor())
-        return lambda arena: kernel(*(plane.tensor(arena) for plane in factor.planes), factor.corner, factor.gain)
+        kernel, hurry = compiled(HopperBlockFactor()), int(HURRY(alone))
+        return lambda arena: kernel(
+            *(plane.tensor(arena) for plane in factor.planes), factor.corner, factor.gain, hurry
+        )

@@ -13,6 +13,7 @@ from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 from .boxes import BOX, BOX_BYTES, BOXES, GROUP, swizzled, view
 from .epilogue import SUMS, Epilogue
 from .form import B_LOW, CLUSTER, OUT, OUT_LOW, B, Options
+from .overlap import follow_previous_kernel
 from .ring import Ring, entry
 
 _TURN = 1  # a named barrier for each warpgroup, from here on
@@ -48,6 +49,7 @@ class HopperProduct(Ring):
             block=(3 * GROUP, 1, 1),
             cluster=(CLUSTER, 1, 1),
             min_blocks_per_mp=1,
+            use_pdl=True,
             stream=stream,
         )
 
@@ -56,7 +58,10 @@ class HopperProduct(Ring):
         allocator = cutlass.utils.SmemAllocator()
         memory = allocator.allocate(BOXES * BOX_BYTES, byte_alignment=1024)
         barriers = allocator.allocate_array(cutlass.Int64, 2 * self.stages)
+        for atom, _ in tmas:
+            cpasync.prefetch_descriptor(atom)
         self.initialize(barriers)
+        follow_previous_kernel(options.hurries_next)
         warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] // 32)
         if warp >= 8:
             cute.arch.setmaxregister_decrease(24)

@@ -1,0 +1,182 @@
+"""The kernels by themselves: products, block factors, generated passes, and what compiles without a GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import dmuon_fx as fx
+import oracle
+from dmuon_fx.core.engines import kernels_for
+from dmuon_fx.kernels.operations import OPERATIONS
+from dmuon_fx.kernels.product import BlockFactor, Plane, Product, Region
+from dmuon_fx.kernels.tiled_polar import TiledPolar
+from dmuon_fx.kernels.tiling import lower_triangle, paired, rectangle, work_list
+
+pytest.importorskip("triton")
+
+
+@pytest.fixture
+def kernels(target):
+    if target.backend == "torch":
+        pytest.skip("has no kernels")
+    return kernels_for(torch.empty(0, device=target.device).device)
+
+
+def planes(kernels, *shapes):
+    """An arena full of NaN, and planes in it."""
+    region, made = Region(0), []
+    for shape in shapes:
+        made.append(Plane(region, region.size, *shape))
+        region.size += shape[0] * made[-1].matrix_bytes
+    return torch.full((region.size,), 0xFF, dtype=torch.uint8, device=kernels.device), made
+
+
+def sizes(kernels):
+    """Batch, short side and long side. The larger ones take several waves, and wide tiles that overhang."""
+    return [(3, 256, 384)] + [(37, 384, 640), (3, 1152, 8320)] * (kernels.device.type == "cuda")
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("tall", [False, True])
+def test_a_symmetric_product_is_right_and_equals_its_transpose(kernels, tall):
+    for batch, short, long in sizes(kernels):
+        side, square = (batch, long, short) if tall else (batch, short, long), (batch, short, short)
+        arena, (a, b, first, second, out) = planes(kernels, side, side, square, square, square)
+        x, y, c, d = (plane.tensor(arena).normal_().double() for plane in (a, b, first, second))
+        (a, b), (x, y) = (a.t, b.t) if tall else (a, b), (x.mT, y.mT) if tall else (x, y)
+        product = Product(a, b, out, lower_triangle(short, 128, long), scale=0.05, shift=3.0, mirror=True)
+        for dither in (False, True):
+            kernels.product(replace(product, addends=((2.0, first), (-0.5, second)), dither=dither))(arena)
+            result, expected = out.tensor(arena), 0.05 * x @ y.mT + 2 * c - d / 2 + 3 * torch.eye(short).to(x)
+            assert torch.equal(result, result.mT)
+            assert oracle.error(result.tril(), expected.tril()) < 4e-4
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("tall", [False, True])
+def test_applying_a_square_counts_its_low_diagonal(kernels, tall):
+    for batch, short, long in sizes(kernels):
+        side, square = (batch, long, short) if tall else (batch, short, long), (batch, short, short)
+        arena, (high, low, x, out) = planes(kernels, square, square, side, side)
+        q, rest, values = (plane.tensor(arena).normal_().double() for plane in (high, low, x))
+        q += rest * torch.block_diag(*[torch.ones(128, 128)] * (short // 128)).to(q)
+        product = Product(high, x if tall else x.t, out.t if tall else out, rectangle(short, 128, long), a_low=low)
+        kernels.product(product)(arena)
+        assert oracle.error(out.tensor(arena), values @ q.mT if tall else q @ values) < 4e-4
+
+
+@pytest.mark.gpu
+def test_flushing_removes_the_bias_of_a_long_sum(kernels):
+    arena, (x, high, low) = planes(kernels, (1, 256, 65536), (1, 256, 256), (1, 256, 256))
+    values = x.tensor(arena).uniform_(0.5, 1).double()
+    errors = []
+    for flush_every in (0, 2048):
+        product = Product(x, x, high, lower_triangle(256, 128, 65536), out_low=low, flush_every=flush_every)
+        kernels.product(product)(arena)
+        total = high.tensor(arena).double() + low.tensor(arena).double()
+        errors.append(oracle.error(total.tril(), (values @ values.mT).tril()))
+    assert errors[1] < min(2e-5, errors[0] / 8)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("size", [32, 64, 128])
+def test_a_block_factor_whitens_an_ill_conditioned_block(kernels, size):
+    arena, (high, low, out) = planes(kernels, *[(2, 2 * size, 2 * size)] * 3)
+    x = torch.randn(2, size, 3, device=kernels.device, dtype=torch.float64)
+    a = torch.eye(size).to(x) + 4000 * x @ x.mT / size
+    corner = [plane.tensor(arena)[:, size:, size:] for plane in (high, low, out)]
+    corner[0].copy_(a)
+    corner[1].copy_(a - corner[0])
+    kernels.block_factor(BlockFactor(high, low, out, size, size, 256.0))(arena)
+    w = (corner[2].double() + corner[1].double()) / 256
+    assert torch.equal(w, w.tril())
+    assert (w @ a @ w.mT - torch.eye(size).to(x)).abs().max() < 5e-3
+
+
+@pytest.mark.parametrize("stack", [(3, 768, 1024), (1, 2304, 2304), (2, 384, 384)])
+def test_pairing_keeps_every_tile_once_and_pairs_equal_depths(stack):
+    for product in TiledPolar([stack], fx.HALLEY).steps:
+        if isinstance(product, Product):
+            work = work_list(product)
+            pairs = paired(work)
+            assert sorted(pairs[pairs[:, 5] == 1, :5].tolist()) == sorted(work.tolist())
+            assert np.array_equal(*(pairs[:, 4] - pairs[:, 3]).reshape(-1, 2).T)
+
+
+def every_operation(update, state, leaf):
+    x, y = update, leaf.param
+    size = x.abs() + 0.5
+    mask = ((x > 0) & (y <= 0.3) | ~(x != y)).logical_or((x < -1).logical_and((y >= 0).logical_not())) | x.isnan()
+    values = [
+        *(x.add(y, alpha=2), x.sub(y, alpha=3), 1 - x, -x * y, x / size, size.reciprocal(), x.lerp(y, 0.9)),
+        *(x.addcmul(x, y, value=2), x.addcdiv(y, size, value=3), x**2, x**3, size**-0.7, 0.9**x, size.sqrt()),
+        *(size.rsqrt(), x.exp(), x.exp2(), size.log(), size.log2(), (x * 1e-4).expm1() * 1e4, x.expm1()),
+        *((size * 1e-5).log1p() * 1e5, x.floor(), x.ceil(), x.sin(), x.cos(), x.erf(), x.sigmoid(), x.tanh()),
+        *(x.sign(), x.sgn(), x.relu(), x.maximum(y), x.minimum(y), x.clamp(-1, 0.5), x.clamp_min(0), x.clamp_max(0)),
+        *(torch.where(mask, x, 2.0), x.masked_fill(x == y, 4), mask * y, x.half().float(), x.clone(), x.detach()),
+        *(
+            torch.zeros_like(x),
+            torch.ones_like(x),
+            torch.full_like(x, 7),
+            x.bfloat16().float(),
+            torch.ops.aten.alias(x),
+        ),
+    ]
+    return sum((i % 5 + 1) * value for i, value in enumerate(values)), state
+
+
+@pytest.mark.interpreter
+def test_every_listed_operation_gives_torchs_result(kernels):
+    tx = fx.elementwise(every_operation)
+    grads, params = torch.randn(2, 3000, device=kernels.device)
+    used = {op.name for op in tx.plan(params).runs[0].before[0].parts[0].formula.ops}
+    assert used == set(OPERATIONS)
+    assert "on kernels" in tx.explain(params)
+    with fx.use_backend("torch"):
+        expected = tx.update(grads, tx.init(params), params)[0]
+    torch.testing.assert_close(tx.update(grads, tx.init(params), params)[0], expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.interpreter
+def test_an_unlisted_operation_runs_on_torch_and_explain_says_so(kernels):
+    tx = fx.elementwise(lambda update, state, leaf: (update.atan(), state), name="squash")
+    x = torch.randn(9, device=kernels.device)
+    assert "on torch operations because squash uses atan" in tx.explain(x)
+    assert torch.equal(tx.update(x, tx.init(x))[0], x.atan())
+
+
+@pytest.mark.interpreter
+def test_blocks_of_very_different_size_end_on_one_scale(kernels):
+    x = torch.randn(32, 1024, device=kernels.device)
+    for small in (1e-5, 1e-12):  # just across a step of the blocks' exponents, and far below it
+        rows = x * torch.where(torch.arange(32) < 16, 3e-5, small / 4).to(x)[:, None]
+        assert oracle.error(fx.orthogonalize(rows), oracle.polar(rows, fx.HALLEY)) < 2e-3
+
+
+@pytest.mark.interpreter
+def test_apply_updates_rounds_once_for_any_mix_of_dtypes(kernels):
+    params = {str(t): torch.randn(5, 7, device=kernels.device).to(t) for t in (torch.float32, torch.bfloat16)}
+    params["columns"] = torch.randn(8, 4, device=kernels.device).T
+    updates = {name: torch.randn_like(p, dtype=torch.float32) for name, p in params.items()}
+    expected = {name: (p + updates[name]).to(p.dtype) for name, p in params.items()}
+    torch.testing.assert_close(fx.apply_updates(params, updates), expected, rtol=0, atol=0)
+    fx.apply_updates_(params, updates)
+    torch.testing.assert_close(params, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_triton_kernels_compile_without_a_gpu(capability):
+    script, environment = Path(__file__).with_name("compile_triton.py"), os.environ | {"TRITON_INTERPRET": "0"}
+    output = subprocess.check_output([sys.executable, script, str(capability)], env=environment, text=True)
+    compiled = list(map(json.loads, output.splitlines()))
+    products = [kernel for kernel in compiled if kernel["name"] == "triton_product"]
+    assert len(products) >= 8
+    assert all(kernel["tensor_cores"] and kernel["vector_loads"] for kernel in products)
+    assert max(kernel["shared"] for kernel in compiled) <= 99 * 1024  # what SM86 and SM89 allow
