@@ -33,12 +33,7 @@ def compilations(directory, processes):
 
 @pytest.mark.parametrize(
     "kernel",
-    [
-        HopperBlockFactor(),
-        HopperProduct(a_transposed=False, b_transposed=True, split=True, wide=False),
-        HopperProduct(a_transposed=False, b_transposed=False, split=False, wide=False),
-        HopperProduct(a_transposed=True, b_transposed=True, split=False, wide=True),
-    ],
+    [HopperBlockFactor(), HopperProduct(False, False), HopperProduct(True, False), HopperProduct(False, True)],
     ids=repr,
 )
 @pytest.mark.filterwarnings("error:This static loop")

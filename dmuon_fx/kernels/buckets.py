@@ -80,9 +80,7 @@ class Bucket:
         program.add_rows(packs, Lane(lane))
         launches = [normalize(polar.source, self.records, kernels.device)]
         for step in polar.steps:
-            launches.append(
-                kernels.product(step, alone) if isinstance(step, Product) else kernels.block_factor(step, alone)
-            )
+            launches.append(kernels.product(step, alone) if isinstance(step, Product) else kernels.block_factor(step))
         program.launches += [(Lane(lane, urgent=True), launch) for launch in launches]
         program.add_rows(unpacks, Lane(lane))
 

@@ -187,7 +187,7 @@ class TritonKernels:
 
         return launch
 
-    def block_factor(self, factor: BlockFactor, alone: bool = True) -> Launch:
+    def block_factor(self, factor: BlockFactor) -> Launch:
         def launch(arena: Tensor) -> None:
             planes = (plane.tensor(arena) for plane in factor.planes)
             place = (factor.out.rows, factor.corner // factor.size)

@@ -10,7 +10,6 @@ from typing import Any
 from cutlass import Float16, Float32, Int32, const_expr, cute, range_constexpr, utils
 
 from ..product import TILE
-from .overlap import follow_previous_kernel
 
 _GRID = 16  # thread (y, x) holds the rows y + 16a and the columns x + 16b
 _HELD = TILE // _GRID
@@ -19,15 +18,13 @@ _HELD = TILE // _GRID
 @dataclass(frozen=True)
 class HopperBlockFactor:
     @cute.jit
-    def __call__(
-        self, high: Any, low: Any, out: Any, corner: Int32, gain: Float32, hurries_next: Int32, stream: Any
-    ) -> None:
-        self.kernel(high, low, out, corner, gain, hurries_next).launch(
-            grid=(out.shape[0], 1, 1), block=(_GRID * _GRID, 1, 1), use_pdl=True, stream=stream
+    def __call__(self, high: Any, low: Any, out: Any, corner: Int32, gain: Float32, stream: Any) -> None:
+        self.kernel(high, low, out, corner, gain).launch(
+            grid=(out.shape[0], 1, 1), block=(_GRID * _GRID, 1, 1), stream=stream
         )
 
     @cute.kernel
-    def kernel(self, high: Any, low: Any, out: Any, corner: Int32, gain: Float32, hurries_next: Int32) -> None:
+    def kernel(self, high: Any, low: Any, out: Any, corner: Int32, gain: Float32) -> None:
         matrix, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
         y, x = thread // _GRID, thread % _GRID
         # Two pivot rows, used in turn, each laid out so that a thread's entries are two 16-byte reads.
@@ -37,7 +34,6 @@ class HopperBlockFactor:
         pivots = cute.make_rmem_tensor(_HELD, Float32)
         block.fill(0.0)
         pivots.fill(1.0)
-        follow_previous_kernel(hurries_next)
         for a in range_constexpr(_HELD):
             for b in range_constexpr(a, _HELD):
                 at = (matrix, corner + y + _GRID * a, corner + x + _GRID * b)

@@ -14,8 +14,6 @@ CLUSTER = 2
 
 @dataclass(frozen=True)
 class Form:
-    a_transposed: bool
-    b_transposed: bool
     split: bool
     wide: bool
     """The two warpgroups share a 128 × 256 tile, which loads a third less. Otherwise they take 128 × 128 tiles in
@@ -50,4 +48,5 @@ class Options(NamedTuple):
     transposed: Int32
     mirror: Int32
     dither: Int32
-    hurries_next: Int32
+    transposed_operands: Int32
+    """0 for none, 1 for B, 2 for both."""

@@ -14,7 +14,6 @@ from .product import HopperProduct
 
 # Large products are bound by power, not by SMs, so another stream's memory passes get a few nearly for free.
 _SPARE_PROCESSORS = 16
-HURRY = lambda alone: alone
 
 
 def _prefers_wide_tiles(p: Product) -> bool:
@@ -34,9 +33,10 @@ class HopperKernels(TritonKernels):
         p = product
         if min(p.a.rows, p.a.cols) <= TILE:
             return super().product(p)
+        assert p.b.transposed or not p.a.transposed
         split, wide = p.b_low is not None, _prefers_wide_tiles(p)
         work = torch.from_numpy(paired(work_list(widened(p) if wide else p))).to(self.device)
-        kernel = compiled(HopperProduct(p.a.transposed, p.b.transposed, split, wide))
+        kernel = compiled(HopperProduct(split, wide))
         weights, addends = zip(*p.addends, *[(0.0, p.out)] * (2 - len(p.addends)), strict=True)
         planes = (p.a, p.a_low or p.a, p.b, p.b_low or p.b, *addends, p.out, p.out_low or p.out)
         options = Options(
@@ -52,7 +52,7 @@ class HopperKernels(TritonKernels):
             transposed=int(p.out.transposed),
             mirror=int(p.mirror),
             dither=int(p.dither),
-            hurries_next=int(HURRY(alone)),
+            transposed_operands=p.a.transposed + p.b.transposed,
         )
         processors = torch.cuda.get_device_properties(self.device).multi_processor_count
         if not alone and len(work) >= 4 * processors:
@@ -64,10 +64,8 @@ class HopperKernels(TritonKernels):
 
         return launch
 
-    def block_factor(self, factor: BlockFactor, alone: bool = True) -> Launch:
+    def block_factor(self, factor: BlockFactor) -> Launch:
         if factor.size < TILE:
             return super().block_factor(factor)
-        kernel, hurry = compiled(HopperBlockFactor()), int(HURRY(alone))
-        return lambda arena: kernel(
-            *(plane.tensor(arena) for plane in factor.planes), factor.corner, factor.gain, hurry
-        )
+        kernel = compiled(HopperBlockFactor())
+        return lambda arena: kernel(*(plane.tensor(arena) for plane in factor.planes), factor.corner, factor.gain)

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Float16, Float32, Int32, Uint32, const_expr, cute
+from cutlass import Float16, Float32, Int32, Uint32, const_expr, cute, range_constexpr
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 
 from .boxes import BOX, BOX_BYTES, BOXES, GROUP, swizzled, view
 from .epilogue import SUMS, Epilogue
 from .form import B_LOW, CLUSTER, OUT, OUT_LOW, B, Options
-from .overlap import follow_previous_kernel
 from .ring import Ring, entry
 
 _TURN = 1  # a named barrier for each warpgroup, from here on
@@ -42,26 +41,23 @@ class HopperProduct(Ring):
         uses += [(cpasync.CopyBulkTensorTileG2SMulticastOp(), i) for i in (B, B_LOW)]
         by_matrix = [cute.make_tensor(plane.iterator, cute.select(plane.layout, [1, 2, 0])) for plane in planes]
         tmas = [tuple(cpasync.make_tiled_tma_atom(op, by_matrix[i], swizzled(BOX, BOX), (BOX, BOX))) for op, i in uses]
-        majors = [OperandMajorMode.MN if t else OperandMajorMode.K for t in (self.a_transposed, self.b_transposed)]
-        op = warpgroup.MmaF16BF16Op(Float16, Float32, (64, self.part[1], 16), warpgroup.OperandSource.SMEM, *majors)
-        self.kernel(tmas, cute.make_tiled_mma(op), work, factors, options).launch(
+        majors = {False: OperandMajorMode.K, True: OperandMajorMode.MN}
+        shape, source = (64, self.part[1], 16), warpgroup.OperandSource.SMEM
+        ops = [warpgroup.MmaF16BF16Op(Float16, Float32, shape, source, majors[n > 1], majors[n > 0]) for n in range(3)]
+        self.kernel(tmas, [cute.make_tiled_mma(op) for op in ops], work, factors, options).launch(
             grid=(blocks, 1, 1),
             block=(3 * GROUP, 1, 1),
             cluster=(CLUSTER, 1, 1),
             min_blocks_per_mp=1,
-            use_pdl=True,
             stream=stream,
         )
 
     @cute.kernel
-    def kernel(self, tmas: Any, mma: Any, work: Any, factors: Any, options: Options) -> None:
+    def kernel(self, tmas: Any, mmas: Any, work: Any, factors: Any, options: Options) -> None:
         allocator = cutlass.utils.SmemAllocator()
         memory = allocator.allocate(BOXES * BOX_BYTES, byte_alignment=1024)
         barriers = allocator.allocate_array(cutlass.Int64, 2 * self.stages)
-        for atom, _ in tmas:
-            cpasync.prefetch_descriptor(atom)
         self.initialize(barriers)
-        follow_previous_kernel(options.hurries_next)
         warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] // 32)
         if warp >= 8:
             cute.arch.setmaxregister_decrease(24)
@@ -69,15 +65,15 @@ class HopperProduct(Ring):
                 self.fill(tmas, memory, barriers, work, options)
         else:
             cute.arch.setmaxregister_increase(240)
-            self.consume(tmas, mma, memory, barriers, work, factors, options, warp)
+            self.consume(tmas, mmas, memory, barriers, work, factors, options, warp)
 
     def steps(self, tile: Any, options: Options) -> Any:
         return Uint32(options.diagonal_steps + (tile[4] - tile[3]) // BOX * (2 if self.split else 1))
 
-    def multiply(self, mma: Any, total: Any, memory: Any, a_box: Any, b_box: Any, adds: Any) -> None:
+    def multiply(self, mma: Any, transposed: int, total: Any, memory: Any, a_box: Any, b_box: Any, adds: Any) -> None:
         group = mma.get_slice(0)
-        a = mma.make_fragment_A(group.partition_A(view(memory, self.part[0], BOX, self.a_transposed)))
-        b = mma.make_fragment_B(group.partition_B(view(memory, self.part[1], BOX, self.b_transposed)))
+        a = mma.make_fragment_A(group.partition_A(view(memory, self.part[0], BOX, transposed > 1)))
+        b = mma.make_fragment_B(group.partition_B(view(memory, self.part[1], BOX, transposed > 0)))
         atom = cute.make_mma_atom(mma.op)
         warpgroup.fence()
         for k in range(BOX // 16):
@@ -87,7 +83,16 @@ class HopperProduct(Ring):
 
     @cute.jit
     def accumulate(
-        self, mma: Any, total: Any, memory: Any, barriers: Any, first: Any, count: Any, adds: Any, warp: Any
+        self,
+        mma: Any,
+        transposed: cutlass.Constexpr,
+        total: Any,
+        memory: Any,
+        barriers: Any,
+        first: Any,
+        count: Any,
+        adds: Any,
+        warp: Any,
     ) -> None:
         """Starts the products of `count` stages. The last is left running, with its stage held."""
         for step in cutlass.range(0, Int32(count), 2 if self.split else 1, unroll=1):
@@ -95,24 +100,24 @@ class HopperProduct(Ring):
             box = self.first_box(position)
             self.await_filled(barriers, position)
             a_box = box + Uint32(warp // 4 * self.wide)
-            self.multiply(mma, total, memory, a_box, box + 2, adds | (step > 0))
+            self.multiply(mma, transposed, total, memory, a_box, box + 2, adds | (step > 0))
             warpgroup.wait_group(1)
             if step > 0:
                 self.release(barriers, position - 1)
             if const_expr(self.split):  # the two stages hold (A high, B low) and (A low, B high)
                 second = self.first_box(position + 1)
                 self.await_filled(barriers, position + 1)
-                self.multiply(mma, total, memory, box, second + 2, True)
-                self.multiply(mma, total, memory, second, second + 2, True)
+                self.multiply(mma, transposed, total, memory, box, second + 2, True)
+                self.multiply(mma, transposed, total, memory, second, second + 2, True)
                 warpgroup.wait_group(1)
                 self.release(barriers, position)
 
     @cute.jit
     def consume(
-        self, tmas: Any, mma: Any, memory: Any, barriers: Any, work: Any, factors: Any, options: Options, warp: Any
+        self, tmas: Any, mmas: Any, memory: Any, barriers: Any, work: Any, factors: Any, options: Options, warp: Any
     ) -> None:
         block, blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
-        group, epilogue = warp // 4, Epilogue(*self.part)
+        mma, group, epilogue = mmas[0], warp // 4, Epilogue(*self.part)
         total = cute.make_rmem_tensor(mma.partition_shape_C(self.part), Float32)
         if not self.wide and group == 1:
             cute.arch.barrier_arrive(barrier_id=_TURN, number_of_threads=2 * GROUP)
@@ -132,13 +137,18 @@ class HopperProduct(Ring):
 
             if const_expr(not self.wide):
                 cute.arch.barrier(barrier_id=_TURN + group, number_of_threads=2 * GROUP)
-            while position + Uint32(options.flush_steps) < end:
-                self.accumulate(mma, total, memory, barriers, position, options.flush_steps, position > start, warp)
-                position += Uint32(options.flush_steps)
-                warpgroup.wait_group(0)
-                self.release(barriers, position - 1)
-                _carry(total, carry, take_out=True)
-            self.accumulate(mma, total, memory, barriers, position, end - position, position > start, warp)
+            more = cutlass.Boolean(True)
+            while more:
+                more = position + Uint32(options.flush_steps) < end
+                count = Uint32(options.flush_steps) if more else end - position
+                for n in range_constexpr(2 if self.split else 3):
+                    if options.transposed_operands == n:
+                        self.accumulate(mmas[n], n, total, memory, barriers, position, count, position > start, warp)
+                if more:
+                    position += count
+                    warpgroup.wait_group(0)
+                    self.release(barriers, position - 1)
+                    _carry(total, carry, take_out=True)
             if const_expr(not self.wide):
                 # A barrier's parity tells only two phases apart, so the other group must not get a lap ahead of these.
                 for n in cutlass.range(extras, unroll=1):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import const_expr, cute, range_constexpr
+from cutlass import Int32, const_expr, cute, range_constexpr
 
 from .boxes import BOX, BOX_BYTES, copy_box
 from .form import A_LOW, ADDEND_0, B_LOW, B_LOW_PAIR, B_PAIR, CLUSTER, A, B, Form, Options
@@ -17,8 +17,8 @@ def entry(work: Any, index: Any) -> tuple[Any, ...]:
     return tuple(work[index, field] for field in range(6))
 
 
-def _oriented(line: Any, k: Any, transposed: bool) -> tuple[Any, Any]:
-    return (k, line) if transposed else (line, k)
+def _oriented(line: Any, k: Any, transposed: Any) -> tuple[Any, Any]:
+    return Int32(cutlass.select_(transposed, k, line)), Int32(cutlass.select_(transposed, line, k))
 
 
 @dataclass(frozen=True)
@@ -61,27 +61,37 @@ class Ring(Form):
 
     @cute.jit
     def load_step(
-        self, a: Any, b: Any, b_pair: Any, shared: Any, memory: Any, barriers: Any, position: Any, tile: Any, k: Any
+        self,
+        a: Any,
+        b: Any,
+        b_pair: Any,
+        shared: Any,
+        memory: Any,
+        barriers: Any,
+        position: Any,
+        tile: Any,
+        k: Any,
+        transposed: Any,
     ) -> None:
         """If the two blocks' tiles lie in one column, each loads half of B for both."""
         count, box = self.part[1] // BOX, self.first_box(position)
         matrix, row, col = tile[0], tile[1] // BOX, tile[2] // BOX
         filled = self.claim(barriers, position, 2 + count)
         for n in range_constexpr(2):
-            copy_box(a, memory, box + n, *_oriented(row + n, k, self.a_transposed), matrix, tma_bar_ptr=filled)
+            copy_box(a, memory, box + n, *_oriented(row + n, k, transposed > 1), matrix, tma_bar_ptr=filled)
         if shared:
             for n in range_constexpr(count // 2):
                 mine = cute.arch.block_idx()[0] % CLUSTER * (count // 2) + n
-                at = (*_oriented(col + mine, k, self.b_transposed), matrix)
+                at = (*_oriented(col + mine, k, transposed > 0), matrix)
                 copy_box(b_pair, memory, box + 2 + mine, *at, tma_bar_ptr=filled, mcast_mask=cutlass.Int16(0b11))
         else:
             for n in range_constexpr(count):
-                copy_box(b, memory, box + 2 + n, *_oriented(col + n, k, self.b_transposed), matrix, tma_bar_ptr=filled)
+                copy_box(b, memory, box + 2 + n, *_oriented(col + n, k, transposed > 0), matrix, tma_bar_ptr=filled)
 
     @cute.jit
     def fill(self, tmas: Any, memory: Any, barriers: Any, work: Any, options: Options) -> None:
         block, blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
-        position = cutlass.Uint32(0)
+        position, transposed = cutlass.Uint32(0), options.transposed_operands
         coming, partner = entry(work, block), entry(work, block ^ 1)
         for turn in range(self.turns(work)):
             tile = coming
@@ -90,13 +100,17 @@ class Ring(Form):
             coming, partner = entry(work, index), entry(work, index ^ 1)
             b, b_low = (tmas[B], tmas[B_PAIR]), (tmas[B_LOW], tmas[B_LOW_PAIR])
             for step in cutlass.range(options.diagonal_steps, unroll=1):
-                self.load_step(tmas[A_LOW], *b, False, memory, barriers, position, tile, tile[1] // BOX + step)
+                self.load_step(
+                    tmas[A_LOW], *b, False, memory, barriers, position, tile, tile[1] // BOX + step, transposed
+                )
                 position += 1
             for k in cutlass.range(tile[3] // BOX, tile[4] // BOX, unroll=1):
                 if const_expr(self.split):
-                    self.load_step(tmas[A], *b_low, shared, memory, barriers, position, tile, k)
+                    self.load_step(tmas[A], *b_low, shared, memory, barriers, position, tile, k, transposed)
                     position += 1
-                self.load_step(tmas[A_LOW if self.split else A], *b, shared, memory, barriers, position, tile, k)
+                self.load_step(
+                    tmas[A_LOW if self.split else A], *b, shared, memory, barriers, position, tile, k, transposed
+                )
                 position += 1
             for n in range_constexpr(2):
                 for group in range_constexpr(2 if self.wide else 1):
