@@ -102,7 +102,7 @@ def test_a_block_factor_whitens_an_ill_conditioned_block(kernels, size):
 
 @pytest.mark.parametrize("stack", [(3, 768, 1024), (1, 2304, 2304), (2, 384, 384)])
 def test_pairing_keeps_every_tile_once_and_pairs_equal_depths(stack):
-    for product in TiledPolar([stack], fx.HALLEY).steps:
+    for product in TiledPolar([(*stack, False)], fx.HALLEY).steps:
         if isinstance(product, Product):
             work = work_list(product)
             pairs = paired(work)
@@ -158,6 +158,13 @@ def test_blocks_of_very_different_size_end_on_one_scale(kernels):
     for small in (1e-5, 1e-12):  # just across a step of the blocks' exponents, and far below it
         rows = x * torch.where(torch.arange(32) < 16, 3e-5, small / 4).to(x)[:, None]
         assert oracle.error(fx.orthogonalize(rows), oracle.polar(rows, fx.HALLEY)) < 2e-3
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("shape", [(200, 130), (130, 200), (120, 70)])
+def test_a_matrix_that_pads_to_a_square_still_works_on_its_short_side(kernels, shape):
+    x = torch.randn(shape, device=kernels.device)
+    assert oracle.error(fx.orthogonalize(x, schedule=fx.POLAR_EXPRESS), oracle.polar(x, fx.POLAR_EXPRESS)) < 0.01
 
 
 @pytest.mark.interpreter

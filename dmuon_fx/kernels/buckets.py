@@ -36,6 +36,11 @@ class Job:
         return padded_shape(*self.shape)
 
     @property
+    def stack(self) -> tuple[int, int, bool]:
+        """Jobs that agree in this lie in one stack."""
+        return *self.padded, self.shape[0] > self.shape[1]
+
+    @property
     def weight(self) -> int:
         """About proportional to one matrix's scratch."""
         short, long = sorted(self.padded)
@@ -43,11 +48,11 @@ class Job:
 
 
 class Bucket:
-    """Jobs with one schedule and short side, in order of padded shape."""
+    """Jobs with one schedule and short side, in order of stack."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
-        self.stacks = [list(alike) for _, alike in groupby(jobs, key=lambda job: job.padded)]
-        shapes = [(sum(job.count for job in stack), *stack[0].padded) for stack in self.stacks]
+        self.stacks = [list(alike) for _, alike in groupby(jobs, key=lambda job: job.stack)]
+        shapes = [(sum(job.count for job in stack), *stack[0].stack) for stack in self.stacks]
         self.polar = TiledPolar(shapes, jobs[0].schedule)
         self.records = records_for(self.polar.source)
         self.cost = self.polar.side * sum(job.count * job.weight for job in jobs)
@@ -88,7 +93,7 @@ class Bucket:
 def add_jobs(program: Program, jobs: Sequence[Job], limit: int) -> int:
     """Returns how many lanes were used. Scratch passes `limit` only if one matrix alone does."""
     kinds: dict[tuple[Schedule, int], list[Job]] = {}
-    for job in sorted(jobs, key=lambda job: job.padded):
+    for job in sorted(jobs, key=lambda job: job.stack):
         kinds.setdefault((job.schedule, min(job.padded)), []).append(job)
     for lanes in range(_LANES, 0, -1):
         buckets = [bucket for kind in kinds.values() for bucket in _fill(kind, max(1, limit // lanes), lanes)]

@@ -4,6 +4,7 @@ All scratch is one allocation, the arena, taken for the length of a run. The lau
 table of addresses at its end, so a CUDA graph of them stays valid for as long as the arena lands in the same place.
 """
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
@@ -17,6 +18,8 @@ from .rows import ARENA, FIRST_OPERAND, Address, Row, kernel_from
 
 ALIGNMENT = 256
 WARPS = 8
+# An arena this small stays with its thread and stream: among small allocations, it would seldom land in one place.
+_KEPT_BYTES = 4 << 20
 
 
 def aligned_size(size: int) -> int:
@@ -34,6 +37,7 @@ class Program:
         self._entries: list[Address] = []
         self._arrays: list[list[int]] = []  # for each pass, the entries that decide whether it can use vectors
         self._aligned: tuple[bool, ...] = ()
+        self._kept: tuple[object, Tensor] | None = None
         self._replayer = Replayer(kernels.device)
 
     def reserve(self, size: int) -> int:
@@ -76,11 +80,11 @@ class Program:
     def run(
         self, tensors: Sequence[Tensor], numbers: Sequence[Tensor | float] = (), ready: Callable[[], None] | None = None
     ) -> Tensor:
-        """Returns the arena. `ready` is called between the last allocation and the first launch."""
+        """Returns the arena, good until the next run. `ready` is called after allocating and before launching."""
         device = self.kernels.device
         bases, offsets, arrays, passes = self._table
         size = aligned_size(8 * len(bases) + 4 * self._numbers + 1)
-        arena = torch.empty(self.scratch + size, dtype=torch.uint8, device=device)
+        arena = self._arena(self.scratch + size)
         upload = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
         host = upload.numpy()
         table, floats = host[: 8 * len(bases)].view(np.int64), host[8 * len(bases) :].view(np.float32)
@@ -100,6 +104,17 @@ class Program:
             arena[self.scratch :].copy_(upload, non_blocking=True)
             self._replayer.run(self.launches, arena, aligned, upload)
         return arena
+
+    def _arena(self, size: int) -> Tensor:
+        device = self.kernels.device
+        if size > _KEPT_BYTES or device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+            return torch.empty(size, dtype=torch.uint8, device=device)
+        user = (threading.get_ident(), torch._C._cuda_getCurrentRawStream(device.index))
+        kept = self._kept
+        if kept is None or kept[0] != user:
+            with torch.inference_mode(False):  # or a later step outside that mode could not write it
+                kept = self._kept = (user, torch.empty(size, dtype=torch.uint8, device=device))
+        return kept[1]
 
     def floats(self, arena: Tensor) -> Tensor:
         """The numbers of a run that were given as floats."""

@@ -21,7 +21,7 @@ def padded_shape(rows: int, cols: int) -> tuple[int, int]:
     short, long = sorted((rows, cols))
     short = next((side for side in (32, 64) if short <= side), -(-short // TILE) * TILE)
     long = -(-long // TILE) * TILE
-    return (short, long) if rows <= cols or short == long else (long, short)
+    return (short, long) if rows <= cols else (long, short)
 
 
 @dataclass(frozen=True)
@@ -40,15 +40,18 @@ class Square:
 
 
 class TiledPolar:
-    """The products that take `source` to `result`, for padded stacks `(count, rows, cols)` of one short side."""
+    """The products that take `source` to `result`, for padded stacks `(count, rows, cols, tall)` of one short side.
+
+    `tall` is as before padding: the longer side's Gram matrix is singular, and its null space would amplify rounding.
+    """
 
     gram_space_pays = True  # with symmetric products, it never costs more
 
-    def __init__(self, stacks: Sequence[tuple[int, int, int]], schedule: Schedule) -> None:
+    def __init__(self, stacks: Sequence[tuple[int, int, int, bool]], schedule: Schedule) -> None:
         self.stacks = stacks
-        self.side = min(stacks[0][1:])
+        self.side = min(stacks[0][1:3])
         self.tile = min(self.side, TILE)
-        self.batch = sum(count for count, _, _ in stacks)
+        self.batch = sum(stack[0] for stack in stacks)
         # Few rows cannot average rounding errors away, and one tile costs little, so there all squares are split.
         self.all_split = self.side <= TILE
         self.steps: list[Product | BlockFactor] = []
@@ -182,8 +185,8 @@ class TiledPolar:
 
     def _new_stacks(self) -> tuple[Plane, ...]:
         region, planes = Region(0), []
-        for count, rows, cols in self.stacks:
-            planes.append(Plane(region, region.size, count, rows, cols, transposed=rows > cols))
+        for count, rows, cols, tall in self.stacks:
+            planes.append(Plane(region, region.size, count, rows, cols, transposed=tall))
             region.size += count * planes[-1].matrix_bytes
         return tuple(planes)
 

@@ -20,7 +20,8 @@ def _prefers_wide_tiles(p: Product) -> bool:
     """They load less and keep blocks in step, which long sums need to share L2, but their epilogue is exposed."""
     depth = p.a.rows if p.a.transposed else p.a.cols
     whole = p.b_low is None and bool((p.tiles[:, 3] - p.tiles[:, 2] == depth).all())
-    return whole and min(p.a.rows, p.a.cols) >= 1024 and depth >= (8192 if p.addends else 2048)
+    side = min(p.a.rows, p.a.cols)
+    return whole and side >= 1024 and (depth >= 4096 or (side >= 2048 and not p.addends))
 
 
 class HopperKernels(TritonKernels):
