@@ -187,6 +187,21 @@ def test_an_outer_derivative_is_kept_when_the_inner_transform_passes_by(device):
         assert oracle.error(derivative(point), differences(by_jvp, point)) < 1e-5
 
 
+def test_small_matrices_of_several_shapes_are_differentiated_as_one_batch(device, monkeypatch):
+    shapes = {"wide": (3, 9), "tall": (6, 4), "experts": (2, 5, 5), "conv": (2, 3, 2, 1)}
+    grads = {name: torch.randn(shape, dtype=torch.float64).to(device) for name, shape in shapes.items()}
+    tangents, tx = optree.tree_map(torch.randn_like, grads), fx.newton_schulz()
+    batches, run = [], dispatch.orthogonalize_with_torch
+    monkeypatch.setattr(dispatch, "orthogonalize_with_torch", lambda x, *rest: batches.append(x.shape) or run(x, *rest))
+    updates, derivatives = jvp(lambda grads: tx.update(grads, tx.init(grads))[0], (grads,), (tangents,))
+    assert batches == [(5, 5, 9)]
+    for name, g in grads.items():
+        shape = (2, 6) if name == "conv" else g.shape
+        below, at, above = (oracle.polar((g + h * tangents[name]).view(shape), fx.HALLEY) for h in (-1e-6, 0, 1e-6))
+        assert oracle.error(updates[name].reshape(shape), at) < 1e-8
+        assert oracle.error(derivatives[name].reshape(shape), (above - below) / 2e-6) < 1e-3
+
+
 @pytest.mark.gpu
 def test_a_meta_gradient_and_an_ensemble_never_wait_for_the_device():
     fn, point = training("cuda")

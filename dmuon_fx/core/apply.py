@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ..sharding.dtensor import any_dtensor, place_like, spec_of, unwrap, wrap
 from .engines import kernels_for
-from .modes import compilable, is_plain
+from .modes import compilable, is_plain, is_traced, is_transformed
 from .recent import Recent
 from .signature import Signature
+from .step import cast
 from .tree import PyTree, describe, flatten, leaf_paths, match
 
 _Add = Callable[[Any, Any], Any]
@@ -33,8 +34,10 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     """New parameters: `params + updates`, rounded once to each parameter's dtype. A None update keeps its leaf."""
     values, tree = flatten(params)
     pairing, old, steps = _pair(values, tree, updates)
-    if not old or not is_plain([*old, *steps]):
-        new = [_rounded(p + u, p) for p, u in zip(old, steps, strict=True)]
+    if old and is_traced() and not is_transformed():  # the compiler makes one kernel of this
+        new = _add_with_torch(old, steps)
+    elif not old or not is_plain([*old, *steps]):
+        new = [cast(p + u, p.dtype) for p, u in zip(old, steps, strict=True)]
     elif any_dtensor(old):
         new = wrap(_add(pairing, unwrap(old), unwrap(steps), in_place=False), list(map(spec_of, old)))
     else:
@@ -90,8 +93,4 @@ def _add(pairing: _Pairing, old: list[Tensor], steps: list[Tensor], in_place: bo
 
 
 def _add_with_torch(old: list[Tensor], steps: list[Tensor]) -> list[Tensor]:
-    return list(map(_rounded, torch._foreach_add(old, steps), old))
-
-
-def _rounded(value: Tensor, like: Tensor) -> Tensor:
-    return value if value.dtype == like.dtype else value.to(like.dtype)
+    return [cast(new, p.dtype) for new, p in zip(torch._foreach_add(old, steps), old, strict=True)]

@@ -6,29 +6,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_batchedtensor
 
 from ..sharding.dtensor import unwrap, wrap
 from .binding import Binding, Flat, bind, missing_params
-from .engines import engine_for
+from .engines import engine_for, kernels_for
 from .execute import execute
 from .hyper import Scalar, resolve
-from .modes import is_plain
+from .modes import is_only_batched, is_plain, member_count
 from .plan import COUNT
 from .stages import Elementwise, Node, Stage
 from .state import State
-from .step import Step
+from .step import Engine, Step
 from .tree import PyTree, flatten
+
+# A program has rows for each leaf of each member, and preparing more than this many would take seconds.
+_MOST_ENSEMBLE_LEAVES = 8192
 
 
 def update(
     nodes: tuple[Node, ...], stages: Sequence[Stage], grads: PyTree, state: State, params: PyTree
-) -> tuple[PyTree, State]:
+) -> tuple[PyTree, Any]:
     flat_grads, flat_state = flatten(grads), flatten(state)
-    flat_params = None if params is None else flatten(params)
-    binding, step = _run(nodes, stages, flat_grads, flat_state, flat_params, in_place=False)
-    if step.shards and any(step.shards.params):
-        step.updates, step.state = wrap(step.updates, step.shards.updates), wrap(step.state, step.shards.state)
-    return _rebuild(flat_grads, binding.grads, step.updates), _rebuild(flat_state, binding.slots, step.state)
+    _run(nodes, stages, flat_grads, flat_state, None if params is None else flatten(params), in_place=False)
+    return flat_grads[1].unflatten(flat_grads[0]), flat_state[1].unflatten(flat_state[0])
 
 
 def step_(nodes: tuple[Node, ...], stages: Sequence[Stage], grads: PyTree, state: State, params: PyTree) -> None:
@@ -38,14 +39,17 @@ def step_(nodes: tuple[Node, ...], stages: Sequence[Stage], grads: PyTree, state
 
 def _run(
     nodes: tuple[Node, ...], stages: Sequence[Stage], grads: Flat, state: Flat, params: Flat | None, in_place: bool
-) -> tuple[Binding, Step]:
+) -> None:
+    """A pure step leaves its results among the flat `grads` and `state`."""
     binding = bind(nodes, grads, state, params)
     updates, slots = [grads[0][i] for i in binding.grads], [state[0][i] for i in binding.slots]
     hyper = [{name: resolve(name, value, slots[COUNT]) for name, value in stage.hyper.items()} for stage in stages]
     if params is None:
         _check_idle(stages, binding.param_readers, hyper)
-    plain = is_plain(chain(updates, slots, *(values.values() for values in hyper)))
+    inputs = [updates, slots, *(values.values() for values in hyper)]
+    plain = is_plain(chain(*inputs))
     leaves = None if params is None else [params[0][i] for i in binding.params]
+    differentiated = not (plain or is_only_batched(chain(*inputs, leaves or ())))
     if shards := binding.shards:
         if not plain:
             raise RuntimeError(
@@ -54,10 +58,10 @@ def _run(
             )
         with torch.no_grad():
             updates, slots, leaves = shards.local_grads(updates), unwrap(slots), leaves and unwrap(leaves)
-    step = Step(binding.plan, in_place, plain, updates, leaves, slots, hyper, shards=shards)
+    step = Step(binding.plan, in_place, plain, differentiated, updates, leaves, slots, hyper, shards=shards)
     try:
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not plain):
-            execute(step, engine_for(step, binding))
+        with torch.set_grad_enabled(torch.is_grad_enabled() and differentiated):
+            execute(step, _engine(step, binding))
     except Exception as error:
         if step.wrote:
             raise RuntimeError(
@@ -65,7 +69,31 @@ def _run(
                 f"written. Restore both from a checkpoint. The cause: {error}"
             ) from error
         raise
-    return binding, step
+    if not in_place:
+        if shards and any(shards.params):
+            step.updates, step.state = wrap(step.updates, shards.updates), wrap(step.state, shards.state)
+        _replace(grads[0], binding.grads, step.updates)
+        _replace(state[0], binding.slots, step.state)
+
+
+def _engine(step: Step, binding: Binding) -> Engine:
+    only_batched = not (step.plain or step.differentiated)
+    if only_batched and _suits_ensemble(step) and (kernels := kernels_for(step.plan.device)):
+        from .fused.ensemble import EnsembleEngine
+
+        return EnsembleEngine(step, kernels, binding.programs)
+    return engine_for(step, binding)
+
+
+def _suits_ensemble(step: Step) -> bool:
+    """Members that share their gradients and state share most of the work too, which torch then does only once."""
+    plan = step.plan
+    return (
+        not step.in_place
+        and 0 < member_count() * len(plan.active) <= _MOST_ENSEMBLE_LEAVES
+        and any(x is not None and is_batchedtensor(x) for x in chain(step.updates, step.state))
+        and all(leaf.device == plan.device for leaf in plan.leaves)
+    )
 
 
 def _check_idle(stages: Sequence[Stage], param_readers: dict[int, str], hyper: list[dict[str, Scalar]]) -> None:
@@ -76,8 +104,6 @@ def _check_idle(stages: Sequence[Stage], param_readers: dict[int, str], hyper: l
             raise missing_params(stage.name, path)
 
 
-def _rebuild(tree: Flat, positions: list[int], values: list[Any]) -> PyTree:
-    leaves, spec = tree
+def _replace(leaves: list[Any], positions: list[int], values: list[Any]) -> None:
     for position, value in zip(positions, values, strict=True):
         leaves[position] = value
-    return spec.unflatten(leaves)

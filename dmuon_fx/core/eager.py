@@ -18,10 +18,11 @@ from .lines import Lines
 from .matrices import Slab
 from .measure import Verdict, judge
 from .modes import is_traced
+from .padding import map_padded, padded_batches
 from .plan import ElementwiseUse, Exchange, MatrixwiseUse, Part, Run, Sweep
 from .settings import current_workspace_limit
 from .stages import LeafView
-from .step import Step
+from .step import Step, cast
 from .tree import Leaf
 
 # About how many copies of its input a matrixwise function keeps alive.
@@ -32,6 +33,7 @@ class EagerEngine:
     def __init__(self, step: Step) -> None:
         self.step = step
         self._keywords: dict[tuple[int, torch.dtype, torch.device], dict[str, Tensor]] = {}
+        self._scales: dict[tuple[object, ...], Tensor] = {}
 
     def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
         plan, updates = self.step.plan, list(map(self.step.update_of, leaves))
@@ -51,7 +53,8 @@ class EagerEngine:
 
     def verdict(self) -> Verdict:
         step = self.step
-        return judge(step.plan, self.squared_norms(step.plan.active), step.hyper, step.plain)
+        differentiated = step.differentiated and not step.plan.guarded  # or else the gated gradients are measured again
+        return judge(step.plan, self.squared_norms(step.plan.active), step.hyper, differentiated)
 
     def sweep(self, sweep: Sweep) -> None:
         step = self.step
@@ -89,7 +92,7 @@ class EagerEngine:
         def share_out(values: Tensor, pool: list[Any], places: list[int]) -> None:
             for place, shape, x in zip(places, shapes, values.split(bundle.sizes), strict=True):
                 x = x if len(shape) == 1 else x.view(shape)
-                pool[place] = x.to(pool[place].dtype) if pool is step.state else x
+                pool[place] = cast(x, pool[place].dtype) if pool is step.state else x
 
         counters = {slots[0]: slots for (_, name), slots in bundle.slots.items() if name == "count"}
         moments = {slots[0]: slots for slots in bundle.slots.values() if slots[0] not in counters}
@@ -100,20 +103,26 @@ class EagerEngine:
         params = {index: joined(step.params or (), bundle.indices)} if reads else step.params
         whole: Any = {"updates": {index: joined(step.updates, bundle.indices)}, "state": state, "params": params}
         engine = EagerEngine(replace(step, **whole))
-        engine._keywords = self._keywords
+        engine._keywords, engine._scales = self._keywords, self._scales
         engine.finish(run, engine.start(run))
 
         share_out(whole["updates"][index], step.updates, bundle.indices)
         for first, slots in moments.items():
             share_out(state[first], step.state, slots)
+        counted = 1 if step.finite is None else step.finite.to(run.leaf.device)
         for slot in chain.from_iterable(counters.values()):
-            step.add_to(slot, 1 if step.finite is None else step.finite.to(run.leaf.device))
+            step.add_to(slot, counted)
 
     def _run_each(self, all_runs: Sequence[Run]) -> None:
         for run in all_runs:
             if not run.matrix:
                 self.finish(run, self.start(run))
-        for runs in _buckets([run for run in all_runs if run.matrix]):
+        batches = [] if self.step.plain or is_traced() else padded_batches(all_runs)
+        for runs in batches:
+            for run, result in zip(runs, map_padded(runs, list(map(self.start, runs))), strict=True):
+                self.finish(run, result)
+        padded = {run.leaf.index for runs in batches for run in runs}
+        for runs in _buckets([run for run in all_runs if run.matrix and run.leaf.index not in padded]):
             updates = {run.leaf.index: self.start(run) for run in runs}
             slabs = [(run, slab) for run in runs if run.matrix for slab in run.matrix.slabs]
             rows = [_rows(updates[run.leaf.index], slab) for run, slab in slabs]
@@ -129,10 +138,12 @@ class EagerEngine:
 
     def start(self, run: Run) -> Tensor:
         """The update as the run's matrixwise stage gets it."""
-        update = self.step.update_of(run.leaf).to(run.leaf.work_dtype)
+        update = cast(self.step.update_of(run.leaf), run.leaf.work_dtype)
         if run.scale:
             position, segment = run.scale
-            update = update * self.step.scales[position][segment].to(update.device, update.dtype)
+            if (key := (run.scale, update.dtype, update.device)) not in self._scales:
+                self._scales[key] = self.step.scales[position][segment].to(update.device, update.dtype)
+            update = update * self._scales[key]
         return self._apply_rules(run.before, run.leaf, update)
 
     def finish(self, run: Run, update: Tensor) -> None:
@@ -142,19 +153,19 @@ class EagerEngine:
         if run.final and step.in_place:
             assert step.params is not None
             step.wrote = True
-            step.params[index].add_(step.gate(update, 0.0, index))
+            step.params[index].add_(step.gate(update, leaf=index))
         else:
-            step.updates[index] = step.gate(update, 0.0, index) if run.final else update
+            step.updates[index] = step.gate(update, leaf=index) if run.final else update
 
     def _apply_rules(self, uses: Sequence[ElementwiseUse], leaf: Leaf, update: Tensor) -> Tensor:
         step, dtype = self.step, leaf.work_dtype
         for use in uses:
-            param = step.params[leaf.index].to(dtype) if step.params is not None and use.reads_param else update
+            param = cast(step.params[leaf.index], dtype) if step.params is not None and use.reads_param else update
             if step.params is None and use.reads_param:
                 continue  # the stage is idle: binding refuses any other
             count = update if use.count_slot is None else step.state[use.count_slot].to(dtype)
             # A rule may return its old state, which a step in place is about to overwrite.
-            state = {name: step.state[slot].to(dtype, copy=step.in_place) for name, slot in use.slots.items()}
+            state = {name: cast(step.state[slot], dtype, step.in_place) for name, slot in use.slots.items()}
             row_scale = use.lines.spread(step.scales[use.position]) if use.lines else None
             results = []
             for part in use.parts:
@@ -164,7 +175,7 @@ class EagerEngine:
                 results.append(
                     use.stage.rule(rows(update), sliced, view, **self._hyper(use, leaf), **use.stage.options)
                 )
-            update = _join([result[0] for result in results]).to(dtype)
+            update = cast(_join([result[0] for result in results]), dtype)
             for name, slot in use.slots.items():
                 value = _join([result[1][name] for result in results])
                 step.store(slot, value.clone() if not step.in_place and use.aliases(name) else value, leaf=leaf.index)

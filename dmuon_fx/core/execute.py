@@ -24,14 +24,14 @@ def execute(step: Step, engine: Engine) -> None:
         raw, present = shards.agree(
             step.updates, partial(engine.squared_norms, plan.active) if plan.measures_raw else None
         )
-        verdict = verdict if raw is None else judge(plan, raw, step.hyper, step.plain)
+        verdict = verdict if raw is None else judge(plan, raw, step.hyper, step.differentiated)
     elif plan.measures_raw:
         verdict = engine.verdict()
     step.finite = verdict.finite
     # A NaN in the branch that `where` drops would still reach a derivative, so those go through gated gradients.
-    gates_gradients = plan.guarded and not step.plain
+    gates_gradients = plan.guarded and step.differentiated
     if gates_gradients:
-        step.updates = [None if update is None else step.gate(update, 0.0) for update in step.updates]
+        step.updates = [None if update is None else step.gate(update) for update in step.updates]
     if present is not None:
         step.live = present if step.finite is None else present & step.finite
 
@@ -47,7 +47,7 @@ def execute(step: Step, engine: Engine) -> None:
                 squares = engine.squared_norms(phase.leaves)
                 if shards:
                     squares = shards.total(squares if present is None else squares.where(present, 0.0))
-                used = measure(phase, squares, step.hyper[phase.position], step.plain)
+                used = measure(phase, squares, step.hyper[phase.position], step.differentiated)
                 seen = seen and Measurement(*map(step.gate, used, map(Tensor.detach, seen)))
             step.scales[phase.position] = used.scales
             records.append((phase.record_slots, seen or used))
@@ -84,7 +84,7 @@ def _call(step: Step, phase: Call) -> None:
     state = [step.state[slot] for slot in phase.slots]
     if shards:  # the stage sees what the caller passed: DTensors
         update_specs, state_specs = [shards.updates[i] for i in indices], [shards.state[i] for i in phase.slots]
-        updates = wrap([step.gate(update, 0.0, i) for update, i in zip(updates, indices, strict=True)], update_specs)
+        updates = wrap([step.gate(update, leaf=i) for update, i in zip(updates, indices, strict=True)], update_specs)
         state, params = wrap(state, state_specs), params and wrap(params, [shards.params[i] for i in indices])
     new_updates, new_state = stage.update(
         phase.tree.unflatten(updates),

@@ -26,20 +26,24 @@ class Verdict(NamedTuple):
     """By the position of each normwise stage that sees the raw gradients."""
 
 
-def judge(plan: Plan, squares: Tensor, hyper: HyperByPosition, plain: bool) -> Verdict:
+def judge(plan: Plan, squares: Tensor, hyper: HyperByPosition, differentiated: bool) -> Verdict:
     finite = squares.sum() < torch.inf if plan.guarded else None
-    return Verdict(finite, {x.position: measure(x, squares, hyper[x.position], plain) for x in plan.raw_measures})
+    measurements = {x.position: measure(x, squares, hyper[x.position], differentiated) for x in plan.raw_measures}
+    return Verdict(finite, measurements)
 
 
-def root(squares: Tensor, plain: bool) -> Tensor:
+def root(squares: Tensor, differentiated: bool) -> Tensor:
     """Its derivative at zero is zero."""
-    return squares.sqrt() if plain else torch.where(squares == 0, 0.0, squares.masked_fill(squares == 0, 1).sqrt())
+    if not differentiated:
+        return squares.sqrt()
+    zero = squares == 0
+    return (squares + zero).sqrt() * ~zero
 
 
-def measure(phase: Measure, squares: Tensor, hyper: Mapping[str, Scalar], plain: bool) -> Measurement:
+def measure(phase: Measure, squares: Tensor, hyper: Mapping[str, Scalar], differentiated: bool) -> Measurement:
     stage, members = phase.stage, constant(phase.members)
     squares = squares[members] if stage.segments is None else torch.where(members, squares, 0.0).sum(1)
-    norms = root(squares, plain)
+    norms = root(squares, differentiated)
     keywords = {name: as_tensor(value, norms.dtype, norms.device) for name, value in hyper.items()}
     if stage.per_segment:
         keywords = {stage.per_segment: torch.stack([keywords[label] for label in phase.labels])}

@@ -1,13 +1,14 @@
 """Tells whether torch is differentiating, batching or tracing the current call."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C._functorch import TransformType, get_unwrapped, maybe_get_level
-from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+from torch._C._functorch import TransformType, get_interpreter_stack, get_unwrapped, is_batchedtensor, maybe_get_level
+from torch._functorch.pyfunctorch import VmapInterpreter, retrieve_current_functorch_interpreter
 from torch.autograd import forward_ad
 
 P = ParamSpec("P")
@@ -21,6 +22,23 @@ def is_plain(tensors: Iterable[object]) -> bool:
     if is_traced() or is_transformed() or forward_ad._current_level >= 0:
         return False
     return not (torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in tensors))
+
+
+def is_only_batched(tensors: Iterable[object]) -> bool:
+    """Whether one vmap is all that keeps work on `tensors` from being plain."""
+    if is_traced() or forward_ad._current_level >= 0 or [x.key() for x in _transforms()] != [TransformType.Vmap]:
+        return False
+    inner = (get_unwrapped(t) if is_batchedtensor(t) else t for t in tensors if isinstance(t, Tensor))
+    return not (torch.is_grad_enabled() and any(t.requires_grad for t in inner))
+
+
+def member_count() -> int:
+    """How many times the vmaps around this call repeat it."""
+    return math.prod(VmapInterpreter(x).batch_size() for x in _transforms() if x.key() == TransformType.Vmap)
+
+
+def _transforms() -> list[Any]:
+    return get_interpreter_stack() or []
 
 
 def is_traced() -> bool:

@@ -19,7 +19,7 @@ def measure_rows(step: Step, phase: RowMeasure, line_squares: Tensor) -> Tensor:
     squares = line_squares.new_zeros(len(phase.order)).scatter(0, entries, line_squares)
     for team, span in phase.sums:
         team.sum_(squares[span])
-    norms = root(squares, step.plain)
+    norms = root(squares, step.differentiated)
     keywords = {name: as_tensor(value, norms.dtype, norms.device) for name, value in step.hyper[phase.position].items()}
     stored = {name: torch.cat([step.state[slot] for slot in slots]) for name, slots in phase.slots.items()}
     old = {name: values.index_select(0, constant(phase.order)).double() for name, values in stored.items()}

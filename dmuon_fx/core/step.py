@@ -16,12 +16,19 @@ from .shards import Shards
 from .tree import Leaf
 
 
+def cast(x: Tensor, dtype: torch.dtype, copy: bool = False) -> Tensor:
+    """Under torch.func, even a `to` that does nothing takes time."""
+    return x if x.dtype == dtype and not copy else x.to(dtype, copy=copy)
+
+
 @dataclass
 class Step:
     plan: Plan
     in_place: bool
     plain: bool
     """Nothing differentiates, batches or traces this step, so its tensors are ordinary memory."""
+    differentiated: bool
+    """A derivative may flow through it. A step that is only batched is neither plain nor differentiated."""
     updates: list[Tensor | None]
     """By leaf: first the gradient, then each phase's result."""
     params: list[Tensor] | None
@@ -39,6 +46,7 @@ class Step:
     """Set if the call has DTensors, or other ranks take part."""
     live: Tensor | None = None
     """Bool by leaf, on a rank that lacks some gradient: whether any rank has one, and the step counts."""
+    zeros: dict[tuple[torch.dtype, torch.device], Tensor] = field(default_factory=dict)
 
     def update_of(self, leaf: Leaf) -> Tensor:
         update = self.updates[leaf.index]
@@ -47,7 +55,7 @@ class Step:
 
     def store(self, slot: int, value: Tensor, gated: bool = True, leaf: int | None = None) -> None:
         old = self.state[slot]
-        value = value.to(old.dtype)
+        value = cast(value, old.dtype)
         if gated:
             value = self.gate(value, old, leaf)
         if self.in_place:
@@ -58,7 +66,10 @@ class Step:
 
     def store_all(self, slots: Sequence[int], values: Tensor) -> None:
         """An entry of `values` for each 0-d slot, whether or not the step counts."""
-        self.store_parts(slots, values.to(self.state[slots[0]].dtype).unbind())
+        dtype = self.state[slots[0]].dtype
+        if self.plain and not self.in_place:  # a compiled step would have to copy each one that is not aligned
+            values = values.new_empty_strided(values.shape, (4,), dtype=dtype).copy_(values)
+        self.store_parts(slots, cast(values, dtype).unbind())
 
     def store_parts(self, slots: Sequence[int], new: tuple[Tensor, ...]) -> None:
         """A tensor for each slot, whether or not the step counts."""
@@ -76,9 +87,16 @@ class Step:
         else:
             self.state[counter] = self.state[counter] + amount
 
-    def gate(self, taken: Tensor, skipped: Tensor | float, leaf: int | None = None) -> Tensor:
+    def gate(self, taken: Tensor, skipped: Tensor | None = None, leaf: int | None = None) -> Tensor:
+        """`taken` if the step counts, or else `skipped`, which is zero by default."""
         counts = self.finite if self.live is None or leaf is None else self.live[leaf]
-        return taken if counts is None else torch.where(counts.to(taken.device), taken, skipped)
+        if counts is None:
+            return taken
+        if skipped is None:  # `where` would make a tensor of a number each time
+            if (key := (taken.dtype, taken.device)) not in self.zeros:
+                self.zeros[key] = torch.zeros((), dtype=taken.dtype, device=taken.device)
+            skipped = self.zeros[key]
+        return torch.where(counts if counts.device == taken.device else counts.to(taken.device), taken, skipped)
 
 
 class Engine(Protocol):

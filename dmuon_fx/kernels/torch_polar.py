@@ -12,6 +12,8 @@ from .schedules import Schedule
 _BLOCK = 128
 _CACHED = 1 << 20
 
+_ONE_PRECISION_SETTING = torch.__version__ < "2.9"
+
 
 class TorchProducts:
     """Differentiable products, each in as few operations as torch allows."""
@@ -94,9 +96,9 @@ def orthogonalize_with_torch(x: Tensor, schedule: Schedule, plain: bool = False)
 def _orthogonalize(products: type[TorchProducts], x: Tensor, schedule: Schedule) -> Tensor:
     # Dividing by the largest entry first keeps the squares in range. The result does not depend on that divisor.
     peak = x.detach().abs().amax((-2, -1), keepdim=True)
-    x = x / peak.masked_fill(peak == 0, torch.inf)
-    # Only a zero matrix is now below the floor.
-    x = x * x.square().sum((-2, -1), keepdim=True).clamp_min(0.5).rsqrt()
+    zero = peak == 0
+    x = x / peak.masked_fill(zero, torch.inf)
+    x = x * ((x * x).sum((-2, -1), keepdim=True) + zero).rsqrt()
     tall = x.shape[-2] > x.shape[-1]
     x = x.mT if tall else x
     x = polar(products(x), x, schedule)
@@ -105,7 +107,7 @@ def _orthogonalize(products: type[TorchProducts], x: Tensor, schedule: Schedule)
 
 def _rounds_float32(device: str) -> bool:
     """Whether a global setting lets float32 products run in TF32 or bfloat16."""
-    if torch.__version__ < "2.9":
+    if _ONE_PRECISION_SETTING:
         return torch.get_float32_matmul_precision() != "highest"
     backend = torch.backends.mkldnn if device == "cpu" else torch.backends.cuda
     return backend.matmul.fp32_precision in ("tf32", "bf16")

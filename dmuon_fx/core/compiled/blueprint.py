@@ -94,6 +94,17 @@ def _last_pinned() -> str:
     return str(len(_pinned) - 1)
 
 
+def fold(blueprint: Blueprint, types: Sequence[Any]) -> Blueprint:
+    """Joins now the parts that hold no tensor. Every later `join` shares them, so nothing may change them."""
+    if isinstance(blueprint, int) or blueprint[0] == "constant":
+        return blueprint
+    kind, detail, blueprints = blueprint
+    parts = tuple(fold(part, types) for part in blueprints)
+    if all(not isinstance(part, int) and part[0] == "constant" for part in parts):
+        return ("constant", join((kind, detail, parts), types, ()), ())
+    return (kind, detail, parts)
+
+
 def join(blueprint: Blueprint, types: Sequence[Any], values: Sequence[Any]) -> Any:
     """The inverse of `Splitter.split`."""
     if isinstance(blueprint, int):

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from .. import call
 from ..modes import carries_derivative, is_traced, is_transformed
 from ..state import State
 from ..transform import Transform
 from ..tree import PyTree, flatten, leaf_paths, work_dtype
-from .blueprint import Blueprint, Splitter, join
+from .blueprint import Splitter, fold, join
 
 # The compiler takes an operator's results to start on a multiple of this many bytes.
 _ALIGNMENT = 16
@@ -32,7 +33,25 @@ class _Layout(NamedTuple):
         return torch.empty_strided(self.size, self.stride, dtype=self.dtype, device=self.device)
 
 
-_steps: dict[str, tuple[Blueprint, list[type], list[_Layout]]] = {}
+class _Recorded:
+    """All of a call but its tensors, which `splitter` takes in the order state, parameters, gradients, chain."""
+
+    def __init__(self, splitter: Splitter, transform: Transform, grads: PyTree, state: State, params: PyTree) -> None:
+        trees = [flatten(tree) for tree in (state, params, grads)]
+        self._trees = [(splitter.split(leaves), spec) for leaves, spec in trees]
+        self._chain, self._types = fold(splitter.split(transform), splitter.types), splitter.types
+        self._has_params = params is not None
+
+    def run(self, tensors: list[Tensor], in_place: bool) -> list[Tensor]:
+        """The updates, then the state."""
+        transform = join(self._chain, self._types, tensors)
+        state, params, grads = ((join(leaves, self._types, tensors), spec) for leaves, spec in self._trees)
+        with torch.no_grad():
+            call._run(transform.nodes, transform.stages, grads, state, params if self._has_params else None, in_place)
+        return [x for x in grads[0] + state[0] if x is not None]
+
+
+_steps: dict[str, tuple[_Recorded, list[_Layout]]] = {}
 
 # A step keeps tables and graphs of its own between calls, which may not live in a compiled graph's memory pool.
 _TAGS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
@@ -54,7 +73,7 @@ def _record_update(self: Transform, grads: PyTree, state: State, params: PyTree 
     layouts = [_layout(grad, work_dtype(param_of.get(path, grad).dtype)) for path, grad in _by_path(grads).items()] + [
         _layout(value, value.dtype) for value in flatten(state)[0] if isinstance(value, Tensor)
     ]
-    key, tensors = _register((self, grads, state, params), layouts)
+    key, tensors = _register(layouts, self, grads, state, params)
     results = iter(torch.ops.dmuon_fx.update(key, [tensor.detach() for tensor in tensors]))
     leaves, tree = flatten((grads, state))
     return tree.unflatten(next(results) if isinstance(leaf, Tensor) else leaf for leaf in leaves)  # type: ignore[return-value]
@@ -62,29 +81,30 @@ def _record_update(self: Transform, grads: PyTree, state: State, params: PyTree 
 
 @torch.library.impl("dmuon_fx::update", "default")
 def _update(key: str, tensors: list[Tensor]) -> list[Tensor]:
-    blueprint, types, layouts = _steps[key]
-    with torch.no_grad():
-        results = [x for x in flatten(Transform.update(*join(blueprint, types, tensors)))[0] if x is not None]
-        # The compiler owns each result's memory and relies on its layout, but a step may hand back an argument.
-        taken = {tensor.data_ptr() for tensor in tensors}
-        for i, (result, layout) in enumerate(zip(results, layouts, strict=True)):
-            address = result.data_ptr()
-            if address in taken or address % _ALIGNMENT or result.stride() != layout.stride:
-                results[i] = layout.empty().copy_(result)
-            elif result.untyped_storage().nbytes() > result.nbytes:
-                # A slice of a shared allocation: give it a storage of its own, without a copy.
-                results[i] = from_dlpack(to_dlpack(result))
-            taken.add(address)
+    step, layouts = _steps[key]
+    results = step.run(tensors, in_place=False)
+    # The compiler owns each result's memory and relies on its layout, but a step may hand back an argument.
+    taken = set(map(Tensor.data_ptr, tensors))
+    for i, (result, layout) in enumerate(zip(results, layouts, strict=True)):
+        address = result.data_ptr()
+        if address in taken or address % _ALIGNMENT or result.stride() != layout.stride:
+            results[i] = layout.empty().copy_(result)
+        elif result.untyped_storage().nbytes() > result.nbytes:
+            # A slice of a shared allocation: give it a storage of its own, without a copy.
+            results[i] = from_dlpack(to_dlpack(result))
+        taken.add(address)
     return results
 
 
 @torch.library.register_fake("dmuon_fx::update")
 def _(key: str, tensors: list[Tensor]) -> list[Tensor]:
-    return [layout.empty() for layout in _steps[key][2]]
+    return [layout.empty() for layout in _steps[key][1]]
 
 
 def _record_step(self: Transform, grads: PyTree, state: State, params: PyTree) -> None:
-    key, tensors = _register((state, params, self, grads), [])
+    if params is None:
+        return self.step_(grads, state, params)  # which refuses
+    key, tensors = _register([], self, grads, state, params)
     written = len(_tensors((state, params)))
     with torch.no_grad():
         torch.ops.dmuon_fx.step_(key, tensors[:written], tensors[written:])
@@ -92,9 +112,7 @@ def _record_step(self: Transform, grads: PyTree, state: State, params: PyTree) -
 
 @torch.library.impl("dmuon_fx::step_", "default")
 def _step(key: str, written: list[Tensor], read: list[Tensor]) -> None:
-    blueprint, types, _ = _steps[key]
-    state, params, transform, grads = join(blueprint, types, written + read)
-    transform.step_(grads, state, params)
+    _steps[key][0].run(written + read, in_place=True)
 
 
 @torch.library.register_fake("dmuon_fx::step_")
@@ -102,12 +120,12 @@ def _(key: str, written: list[Tensor], read: list[Tensor]) -> None:
     return None
 
 
-def _register(arguments: tuple[Any, ...], layouts: list[_Layout]) -> tuple[str, list[Tensor]]:
+def _register(layouts: list[_Layout], *arguments: Any) -> tuple[str, list[Tensor]]:
     # Inductor's cache on disk outlives this table. Another process finds its own step under the number, so the key has
     # only to fix what the cached code assumes: the results' layouts.
     key = f"{len(_steps)}-{hashlib.sha256(repr(layouts).encode()).hexdigest()[:16]}"
     splitter = Splitter()
-    _steps[key] = (splitter.split(arguments), splitter.types, layouts)
+    _steps[key] = (_Recorded(splitter, *arguments), layouts)
     return key, splitter.values
 
 

@@ -13,7 +13,7 @@ from ...kernels.schedules import Schedule
 from ..matrices import Slab
 from ..plan import ElementwiseUse, Run
 from ..step import Step
-from .operands import GATE, NEW_STATE, NEW_UPDATE, PARAM, SCALE, STATE, UPDATE, Blank, Order, StepProgram, is_dense
+from .operands import GATE, NEW_STATE, NEW_UPDATE, PARAM, SCALE, STATE, UPDATE, Blank, Order, Target, is_dense
 
 
 class Lowering:
@@ -24,7 +24,7 @@ class Lowering:
 
     def __init__(
         self,
-        target: StepProgram,
+        target: Target,
         step: Step,
         run: Run,
         order: Order,
@@ -37,7 +37,7 @@ class Lowering:
         self.index, self.shape = run.leaf.index, run.leaf.local_shape
         self.row_size = self.shape[1:].numel()
         if not is_dense(step.update_of(run.leaf), order):
-            target.relaid[self.index] = order
+            target.relay(self.index, order)
 
     def flat_rows(self) -> Iterator[Row]:
         uses = self.run.before + self.run.after
@@ -115,10 +115,11 @@ class Lowering:
 
     def _store_state(self, row: Row, slot: int, offset: int, new: str, old: str) -> None:
         like = self.step.state[slot]
-        address = self._at(STATE, slot, offset)
-        if not self.step.in_place:
+        if self.step.in_place:
+            address = self._at(STATE, slot, offset)
+        else:
             blank = Blank(like.shape, self.order if like.ndim else (), like.dtype)
-            address = self.output(NEW_STATE, slot, address.offset, blank)
+            address = self.output(NEW_STATE, slot, offset * like.element_size(), blank)
         row.store(address, like.dtype, self._gated(row, new, old))
 
     def _gated(self, row: Row, taken: str, skipped: str) -> str:

@@ -1,8 +1,8 @@
 """Which of a step's tensors a program touches, so that later steps can hand it theirs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch.autograd.graph import increment_version
 from ...kernels.product import Kernels
 from ...kernels.program import Program
 from ...kernels.rows import Address
-from ..hyper import as_tensor
+from ..hyper import Scalar, as_tensor
 from ..plan import ElementwiseUse
 from ..step import Step
 
@@ -58,18 +58,34 @@ class Stack:
         return torch.empty_strided(shape, strides, dtype=self.blank.dtype, device=device)
 
 
+class Target(Protocol):
+    """What a run is lowered into."""
+
+    def relay(self, index: int, order: Order) -> None:
+        """Has this leaf's update copied into another memory order first."""
+
+    def hyper(self, position: int) -> dict[str, Address]: ...
+
+    def address(self, role: int, index: int, offset: int = 0, blank: Blank | None = None) -> Address: ...
+
+
 class StepProgram:
     """A program whose operands are named by their role in a step."""
 
     def __init__(self, kernels: Kernels, step: Step, uses: Sequence[ElementwiseUse]) -> None:
         self._stages = {use.position: use.stage for use in uses}
-        names = [(at, name) for at, stage in self._stages.items() for name in stage.keywords(step.hyper[at])]
+        names = [(at, name) for at, keywords in self.keywords(step).items() for name in keywords]
         self._numbers = {name: number for number, name in enumerate(names)}
         self.program = Program(kernels, len(names))
         self._operands: dict[tuple[int, int], int] = {}
         self._stacks: dict[tuple[int, Blank], tuple[int, Stack]] = {}
         self.relaid: dict[int, Order] = {}
-        """The leaves whose update must first be copied into another memory order."""
+
+    def keywords(self, step: Step) -> dict[int, Mapping[str, Scalar]]:
+        return {at: stage.keywords(step.hyper[at]) for at, stage in self._stages.items()}
+
+    def relay(self, index: int, order: Order) -> None:
+        self.relaid[index] = order
 
     def hyper(self, position: int) -> dict[str, Address]:
         return {name: self.program.number(number) for (at, name), number in self._numbers.items() if at == position}
@@ -90,7 +106,7 @@ class StepProgram:
         if not self.program.launches:
             return
         device = self.program.kernels.device
-        keywords = {at: stage.keywords(step.hyper[at]) for at, stage in self._stages.items()}
+        keywords = self.keywords(step)
         numbers = [keywords[at][name] for at, name in self._numbers]
         numbers = [x if isinstance(x, float) else as_tensor(x, torch.float32, device) for x in numbers]
         updates = list(step.updates)

@@ -20,7 +20,7 @@ def orthogonalize_with_kernels(kernels: Kernels, x: Tensor, schedule: Schedule) 
     return out
 
 
-@lru_cache(256)
+@lru_cache(128)
 def _program(kernels: Kernels, shape: torch.Size, dtype: torch.dtype, schedule: Schedule, limit: int) -> Program:
     program, (count, rows, cols) = Program(kernels), shape
     size = rows * cols * dtype.itemsize

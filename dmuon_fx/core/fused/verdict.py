@@ -39,7 +39,7 @@ class ReplayedVerdict:
     def _judge(self, arena: Tensor) -> None:
         plan, values = self.plan, iter(self.norms.program.floats(arena))
         hyper = {x.position: {name: next(values) for name in x.stage.hyper_names} for x in plan.raw_measures}
-        verdict = judge(plan, self.norms.squares(arena), hyper, plain=True)
+        verdict = judge(plan, self.norms.squares(arena), hyper, differentiated=False)
         if verdict.finite is not None:
             arena[self._finite].copy_(verdict.finite)
         if self._sizes:

@@ -1,0 +1,158 @@
+"""A step under vmap on the kernels: one program, with rows for every member, over the tensors that vmap wraps."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._functorch import _add_batch_dim, _remove_batch_dim
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+
+from ...kernels.norms import SquaredNorms
+from ...kernels.product import Kernels
+from ...kernels.program import Program
+from ...kernels.rows import Address
+from ..eager import EagerEngine
+from ..lines import Lines
+from ..measure import Verdict, judge
+from ..modes import member_count
+from ..plan import Sweep
+from ..recent import Recent
+from ..step import Step
+from ..tree import Leaf
+from .engine import FusedEngine, forms
+from .operands import GATE, PARAM, SCALE, STATE, UPDATE, Blank, Order, StepProgram, is_dense, memory_order
+
+
+class EnsembleEngine(FusedEngine):
+    """Its step holds vmap's tensors. Its programs get plain ones, with the members along a first dimension."""
+
+    def __init__(self, step: Step, kernels: Kernels, programs: Recent[Any]) -> None:
+        self._vmap = retrieve_current_functorch_interpreter()
+        self._level, self._size = self._vmap.level(), member_count()
+        super().__init__(step, kernels, programs.get(("members", self._size), lambda: Recent(4)))
+
+    def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
+        size, width = self._size, len(self.step.plan.leaves)
+        updates = [self._stacked(self.step.update_of(leaf)) for leaf in leaves]
+
+        def prepare() -> tuple[SquaredNorms, list[int]]:
+            scattered = [i for i, x in enumerate(updates) if not is_dense(x[0], memory_order(x[0]))]
+            steps = [x[0].nbytes if i in scattered else _stride(x) for i, x in enumerate(updates)]
+            tensors = {
+                member * width + leaf.index: (x.shape[1:].numel(), x.dtype)
+                for member in range(size)
+                for leaf, x in zip(leaves, updates, strict=True)
+            }
+            return SquaredNorms(_Repeating(self.kernels, steps), tensors, size * width), scattered
+
+        with self._vmap.lower():
+            norms, scattered = self._once(leaves, forms(updates), prepare)
+            for i in scattered:
+                updates[i] = updates[i].contiguous()
+            squares = norms.squares(norms.program.run(updates)).view(size, width)
+        return _add_batch_dim(squares, 0, self._level)
+
+    def line_squares(self, lines: tuple[Lines, ...]) -> Tensor:
+        return EagerEngine(self.step).line_squares(lines)
+
+    def verdict(self) -> Verdict:
+        step = self.step
+        return judge(step.plan, self.squared_norms(step.plan.active), step.hyper, differentiated=False)
+
+    def sweep(self, sweep: Sweep) -> None:
+        step = self.step
+        with self._vmap.lower():
+            whole = self._whole()
+            tensors = [x for x in (*whole.updates, *whole.state, *(whole.params or ())) if x is not None]
+            form = forms(tensors), [type(x) for values in step.hyper for x in values.values()]
+            program, rest = self._once(sweep, form, lambda: self._prepare_members(sweep, whole))
+            outputs = replace(whole, updates=list(whole.updates), state=list(whole.state))
+            program.run(outputs)
+        pools: Any = ((step.updates, whole.updates, outputs.updates), (step.state, whole.state, outputs.state))
+        for pool, before, after in pools:
+            for i, (old, new) in enumerate(zip(before, after, strict=True)):
+                if new is not old:
+                    pool[i] = _add_batch_dim(new, 0, self._level)
+        if rest.runs:
+            EagerEngine(step).sweep(rest)
+
+    def _prepare_members(self, sweep: Sweep, whole: Step) -> tuple[StepProgram, Sweep]:
+        def first(values: Any) -> Any:
+            return values and [None if x is None else x[0] for x in values]
+
+        one = replace(whole, updates=first(whole.updates), params=first(whole.params), state=first(whole.state))
+        target = StepProgram(self.kernels, whole, [use for run in sweep.runs for use in run.before + run.after])
+        members = [_Member(target, whole, number, self._size) for number in range(self._size)]
+        return target, self._lower(sweep.runs, one, target.program, members)
+
+    def _whole(self) -> Step:
+        """What a program computes afresh on each run is contiguous here, so its stride needs no check."""
+        step = self.step
+
+        def packed(x: Any) -> Any:
+            return self._stacked(x).contiguous() if isinstance(x, Tensor) else x
+
+        return replace(
+            step,
+            updates=[None if x is None else self._stacked(x) for x in step.updates],
+            params=step.params and list(map(self._stacked, step.params)),
+            state=list(map(self._stacked, step.state)),
+            hyper=[{name: packed(x) for name, x in values.items()} for values in step.hyper],
+            finite=packed(step.finite),
+            scales={position: packed(x).double() for position, x in step.scales.items()},
+        )
+
+    def _stacked(self, x: Tensor) -> Tensor:
+        """A view. If the members share `x`, its first stride is zero."""
+        return _remove_batch_dim(x, self._level, self._size, 0)
+
+
+class _Member:
+    """A `Target` that moves each address to one member's part of its tensor."""
+
+    def __init__(self, program: StepProgram, whole: Step, number: int, size: int) -> None:
+        self._program, self._whole, self._number, self._size = program, whole, number, size
+
+    def relay(self, index: int, order: Order) -> None:
+        self._program.relay(index, _behind_members(order))
+
+    def hyper(self, position: int) -> dict[str, Address]:
+        values = self._program.keywords(self._whole)[position]
+        return {
+            name: at._replace(offset=torch.float32.itemsize * self._number) if isinstance(values[name], Tensor) else at
+            for name, at in self._program.hyper(position).items()
+        }
+
+    def address(self, role: int, index: int, offset: int = 0, blank: Blank | None = None) -> Address:
+        whole = self._whole
+        if blank:
+            stride = blank.shape.numel() * blank.dtype.itemsize
+            blank = Blank(torch.Size((self._size, *blank.shape)), _behind_members(blank.order), blank.dtype)
+        else:
+            pools: Any = {UPDATE: whole.updates, PARAM: whole.params, STATE: whole.state, SCALE: whole.scales}
+            x: Any = whole.finite if role == GATE else pools[role][index]
+            stride = x.nbytes // self._size if role == UPDATE and index in self._program.relaid else _stride(x)
+        return self._program.address(role, index, offset + self._number * stride, blank)
+
+
+class _Repeating(Program):
+    """After the last operand come the same ones again, for the next member."""
+
+    def __init__(self, kernels: Kernels, strides: Sequence[int]) -> None:
+        super().__init__(kernels)
+        self._strides = strides
+
+    def operand(self, index: int, offset: int = 0) -> Address:
+        member, index = divmod(index, len(self._strides))
+        return super().operand(index, offset + member * self._strides[index])
+
+
+def _stride(x: Tensor) -> int:
+    """The bytes from one member to the next."""
+    return x.stride(0) * x.itemsize
+
+
+def _behind_members(order: Order) -> Order:
+    return (0, *(dimension + 1 for dimension in order))
