@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -44,8 +43,9 @@ class EagerEngine:
             return everywhere
         squares = [zero] * len(plan.leaves)
         for leaf, update in zip(leaves, updates, strict=True):
-            wide = update.double().flatten()
-            squares[leaf.index] = (wide @ wide).to(plan.device)
+            wide = update.double() if update.ndim == 1 else update.double().flatten()
+            square = wide.dot(wide)
+            squares[leaf.index] = square if leaf.device == plan.device else square.to(plan.device)
         return torch.stack(squares) if squares else zero.new_zeros(0)
 
     def line_squares(self, lines: tuple[Lines, ...]) -> Tensor:
@@ -54,7 +54,8 @@ class EagerEngine:
     def verdict(self) -> Verdict:
         step = self.step
         differentiated = step.differentiated and not step.plan.guarded  # or else the gated gradients are measured again
-        return judge(step.plan, self.squared_norms(step.plan.active), step.hyper, differentiated)
+        with torch.set_grad_enabled(differentiated and torch.is_grad_enabled()):
+            return judge(step.plan, self.squared_norms(step.plan.active), step.hyper, differentiated)
 
     def sweep(self, sweep: Sweep) -> None:
         step = self.step
@@ -90,7 +91,7 @@ class EagerEngine:
             return torch.cat([x if x.ndim == 1 else x.reshape(-1) for x in map(pool.__getitem__, places)])
 
         def share_out(values: Tensor, pool: list[Any], places: list[int]) -> None:
-            for place, shape, x in zip(places, shapes, values.split(bundle.sizes), strict=True):
+            for place, shape, x in zip(places, shapes, values.split_with_sizes(bundle.sizes), strict=True):
                 x = x if len(shape) == 1 else x.view(shape)
                 pool[place] = cast(x, pool[place].dtype) if pool is step.state else x
 
@@ -167,18 +168,16 @@ class EagerEngine:
             # A rule may return its old state, which a step in place is about to overwrite.
             state = {name: cast(step.state[slot], dtype, step.in_place) for name, slot in use.slots.items()}
             row_scale = use.lines.spread(step.scales[use.position]) if use.lines else None
-            results = []
+            results, hyper = [], self._hyper(use, leaf)
             for part in use.parts:
-                rows = partial(_rows, span=part if len(use.parts) > 1 else None)
-                view = LeafView(rows(param), count, leaf.shape, leaf.dtype, part.matrix_shape, row_scale)
-                sliced = {name: rows(value) for name, value in state.items()}
-                results.append(
-                    use.stage.rule(rows(update), sliced, view, **self._hyper(use, leaf), **use.stage.options)
-                )
+                span = part if len(use.parts) > 1 else None
+                view = LeafView(_rows(param, span), count, leaf.shape, leaf.dtype, part.matrix_shape, row_scale)
+                sliced = {name: _rows(value, span) for name, value in state.items()}
+                results.append(use.stage.rule(_rows(update, span), sliced, view, **hyper, **use.stage.options))
             update = cast(_join([result[0] for result in results]), dtype)
             for name, slot in use.slots.items():
                 value = _join([result[1][name] for result in results])
-                step.store(slot, value.clone() if not step.in_place and use.aliases(name) else value, leaf=leaf.index)
+                step.store(slot, value.clone() if not step.in_place and name in use.aliased else value, leaf=leaf.index)
             if use.count_slot is not None:
                 step.store(use.count_slot, step.state[use.count_slot] + 1, leaf=leaf.index)
         return update

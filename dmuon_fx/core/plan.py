@@ -56,17 +56,20 @@ class ElementwiseUse:
     lines: Lines | None = None
     """Set if the rule reads `leaf.row_scale`: the leaf's place among the scales of the stage at `position`."""
 
-    @property
+    @cached_property
     def reads_param(self) -> bool:
         return any("param" in part.formula.inputs for part in self.parts)
 
-    def aliases(self, name: str) -> bool:
-        """Whether the rule may return as this state a tensor that it was given, or also returns as something else."""
+    @cached_property
+    def aliased(self) -> set[str]:
+        """The state for which the rule may return a tensor that it was given, or also returns as something else."""
         formula = self.parts[0].formula
         views = {op.result: op.args[0] for op in formula.ops if op.name in ("alias", "detach")}
         outputs = [views.get(value.name, value) for value in formula.outputs.values()]
-        value = formula.outputs[f"state.{name}"]
-        return value.name in formula.inputs or value.name in views or outputs.count(value) > 1
+        state = {name: formula.outputs[f"state.{name}"] for name in self.slots}
+        return {
+            name for name, x in state.items() if x.name in formula.inputs or x.name in views or outputs.count(x) > 1
+        }
 
 
 @dataclass(frozen=True)
