@@ -175,7 +175,7 @@ CASES = {
     "muon_update": Case(_MATRICES, _alone(fx.muon_update(LR, weight_decay=WEIGHT_DECAY), in_place, _MUONS)),
     "adamw_update": Case(_GPT, _ADAMW, muon_on_kernels=False),
     "segment_clip": Case(_GPT, _CLIP, muon_on_kernels=False),
-    "vmap-ensemble": Case(_MLP, _functional(_ensemble), muon_on_kernels=False),
+    "vmap-ensemble": Case(_MLP, _functional(_ensemble)),
     "meta-gradient": Case(_MLP, _functional(_meta_gradient), muon_on_kernels=False),
     "compiled-training": Case(_MLP, _functional(_compiled, OURS, "bf16 loop")),
     "mlp": whole(_MLP, shrinks=False),

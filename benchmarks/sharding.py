@@ -23,10 +23,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import dmuon_fx as fx
 from benchmarks.workloads import WORKLOADS, Shapes, random_tree
-from dmuon_fx.core import rounds
-from dmuon_fx.core.owners import cost
 from dmuon_fx.core.plan import Exchange, Job
-from dmuon_fx.core.traffic import traffic
+from dmuon_fx.core.sharded import rounds
+from dmuon_fx.core.sharded.owners import cost
+from dmuon_fx.core.sharded.traffic import traffic
 
 TX = fx.chain(fx.segment_clip(1.0), fx.muon(3e-4, weight_decay=0.1))
 WARM_UP = 4  # steps, in which the allocator settles and graphs are captured

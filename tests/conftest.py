@@ -46,8 +46,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def target(request):
     device, backend = request.param
-    if backend != "torch" and not find_spec("triton"):
-        pytest.skip("needs Triton")
+    if backend != "torch":
+        pytest.importorskip("triton", minversion="3.5")
     if (device, backend) == ("cpu", "triton") and torch.cuda.is_available():
         pytest.skip("Triton's interpreter is off where there is a GPU")
     if backend == "cute" and not (find_spec("cutlass") and torch.cuda.get_device_capability()[0] == 9):

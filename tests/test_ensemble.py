@@ -7,10 +7,10 @@ from torch.func import vmap
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.core.eager import EagerEngine
+from dmuon_fx.core.eager.engine import EagerEngine
 
 pytestmark = pytest.mark.interpreter
-pytest.importorskip("triton")
+pytest.importorskip("triton", minversion="3.5")
 
 MEMBERS = 3
 

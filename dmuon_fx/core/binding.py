@@ -11,7 +11,7 @@ from ..sharding.team import world
 from .plan import Call, Plan
 from .planner import make_plan, with_replicas
 from .recent import Recent
-from .shards import Shards
+from .sharded.shards import Shards
 from .signature import Signature
 from .stages import Node
 from .state import check_placements, locate_slots

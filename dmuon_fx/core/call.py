@@ -6,38 +6,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_batchedtensor
 
 from ..sharding.dtensor import unwrap, wrap
-from .binding import Binding, Flat, bind, missing_params
-from .engines import engine_for, kernels_for
+from .binding import Flat, bind, missing_params
+from .engines import engine_for
 from .execute import execute
 from .hyper import Scalar, resolve
-from .modes import is_only_batched, is_plain, member_count
+from .modes import is_only_batched, is_plain
 from .plan import COUNT
 from .stages import Elementwise, Node, Stage
 from .state import State
-from .step import Engine, Step
+from .step import Step
 from .tree import PyTree, flatten
-
-# A program has rows for each leaf of each member, and preparing more than this many would take seconds.
-_MOST_ENSEMBLE_LEAVES = 8192
 
 
 def update(
     nodes: tuple[Node, ...], stages: Sequence[Stage], grads: PyTree, state: State, params: PyTree
 ) -> tuple[PyTree, Any]:
     flat_grads, flat_state = flatten(grads), flatten(state)
-    _run(nodes, stages, flat_grads, flat_state, None if params is None else flatten(params), in_place=False)
+    run_flat(nodes, stages, flat_grads, flat_state, None if params is None else flatten(params), in_place=False)
     return flat_grads[1].unflatten(flat_grads[0]), flat_state[1].unflatten(flat_state[0])
 
 
 def step_(nodes: tuple[Node, ...], stages: Sequence[Stage], grads: PyTree, state: State, params: PyTree) -> None:
     with torch.no_grad():
-        _run(nodes, stages, flatten(grads), flatten(state), flatten(params), in_place=True)
+        run_flat(nodes, stages, flatten(grads), flatten(state), flatten(params), in_place=True)
 
 
-def _run(
+def run_flat(
     nodes: tuple[Node, ...], stages: Sequence[Stage], grads: Flat, state: Flat, params: Flat | None, in_place: bool
 ) -> None:
     """A pure step leaves its results among the flat `grads` and `state`."""
@@ -61,7 +57,7 @@ def _run(
     step = Step(binding.plan, in_place, plain, differentiated, updates, leaves, slots, hyper, shards=shards)
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled() and differentiated):
-            execute(step, _engine(step, binding))
+            execute(step, engine_for(step, binding))
     except Exception as error:
         if step.wrote:
             raise RuntimeError(
@@ -74,26 +70,6 @@ def _run(
             step.updates, step.state = wrap(step.updates, shards.updates), wrap(step.state, shards.state)
         _replace(grads[0], binding.grads, step.updates)
         _replace(state[0], binding.slots, step.state)
-
-
-def _engine(step: Step, binding: Binding) -> Engine:
-    only_batched = not (step.plain or step.differentiated)
-    if only_batched and _suits_ensemble(step) and (kernels := kernels_for(step.plan.device)):
-        from .fused.ensemble import EnsembleEngine
-
-        return EnsembleEngine(step, kernels, binding.programs)
-    return engine_for(step, binding)
-
-
-def _suits_ensemble(step: Step) -> bool:
-    """Members that share their gradients and state share most of the work too, which torch then does only once."""
-    plan = step.plan
-    return (
-        not step.in_place
-        and 0 < member_count() * len(plan.active) <= _MOST_ENSEMBLE_LEAVES
-        and any(x is not None and is_batchedtensor(x) for x in chain(step.updates, step.state))
-        and all(leaf.device == plan.device for leaf in plan.leaves)
-    )
 
 
 def _check_idle(stages: Sequence[Stage], param_readers: dict[int, str], hyper: list[dict[str, Scalar]]) -> None:

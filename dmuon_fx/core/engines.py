@@ -7,8 +7,9 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import torch
+from torch.torch_version import TorchVersion
 
-from .eager import EagerEngine
+from .eager.engine import EagerEngine
 from .settings import current_backend
 from .step import Engine, Step
 from .trace import in_plain_torch
@@ -21,12 +22,15 @@ _FASTEST_FIRST = ("cute", "triton")
 
 
 def engine_for(step: Step, binding: "Binding") -> Engine:
-    kernels = kernels_for(step.plan.device) if step.plain and step.plan.active else None
+    kernels = kernels_for(step.plan.device) if step.plan.active and not step.differentiated else None
     if kernels is None or not binding.programs.get("one device", lambda: _on_one_device(step)):
         return EagerEngine(step)
     from .fused.engine import FusedEngine
+    from .fused.ensemble import EnsembleEngine, suits_ensemble
 
-    return FusedEngine(step, kernels, binding.programs)
+    if step.plain:
+        return FusedEngine(step, kernels, binding.programs)
+    return EnsembleEngine(step, kernels, binding.programs) if suits_ensemble(step) else EagerEngine(step)
 
 
 def kernels_for(device: torch.device) -> "Kernels | None":
@@ -114,6 +118,10 @@ def _fault(name: str, device: torch.device) -> str | None:
 
 @cache
 def _load(name: str, device: torch.device) -> "Kernels":
+    import triton
+
+    if TorchVersion(triton.__version__) < "3.5":
+        raise RuntimeError(f"Triton is {triton.__version__}; the kernels need 3.5 or newer, which comes with torch 2.9")
     if name == "cute":
         from ..kernels.hopper.kernels import HopperKernels
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from ..kernels.schedules import Schedule
 from .engines import backend, kernels_for
 from .plan import Call, Exchange, Measure, Phase, Plan, RowMeasure, RowTable, Run, Sweep
+from .sharded.traffic import explain_sharding
 from .stages import Stage
-from .traffic import explain_sharding
 from .tree import Leaf
 
 

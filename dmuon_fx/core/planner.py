@@ -18,7 +18,6 @@ from .compensation import COMPENSATION
 from .labelling import check_labels_match, label_leaves
 from .lines import Lines
 from .matrices import Reading, Slab, check_globs_match, reading_for
-from .owners import Census
 from .plan import (
     Call,
     ElementwiseUse,
@@ -35,6 +34,7 @@ from .plan import (
     Sweep,
 )
 from .row_plan import plan_lookup, plan_rowwise
+from .sharded.owners import Census
 from .stages import (
     Elementwise,
     Freeze,
@@ -349,7 +349,7 @@ def _without_foreign_matrices(run: Run) -> Run:
 
 
 # These two find a result of the wrong shape before a step writes anything. A function that needs values may raise
-# on meta tensors, and is then checked only as it runs.
+# on these stand-ins, and is then checked only as it runs.
 
 
 def _try_matrixwise(stage: Matrixwise, leaf: Leaf, slab: Slab) -> None:

@@ -15,7 +15,7 @@ _ORDINARY = {Tensor, torch.nn.Parameter, type(None)}
 
 
 class Signature:
-    """A sealed signature equals a new one whose leaves match in shapes, strides, dtypes, devices and placements."""
+    """Once sealed, equals a new one whose leaves have the same shapes, strides, dtypes, devices and placements."""
 
     def __init__(self, values: Sequence[Any]) -> None:
         kinds = set(map(type, values))

@@ -7,12 +7,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .exchange import Courier
 from .hyper import Scalar
 from .lines import Lines
 from .measure import Verdict
 from .plan import Exchange, Plan, Sweep
-from .shards import Shards
+from .sharded.exchange import Courier
+from .sharded.shards import Shards
 from .tree import Leaf
 
 

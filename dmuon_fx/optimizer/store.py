@@ -55,7 +55,7 @@ class Store:
         grads, params = (list(map(_grad, layout.in_tree_order)), layout.tree), (layout.leaves, layout.tree)
         nodes, stages = layout.chain.tx.nodes, layout.chain.stages(groups)
         with torch.no_grad():
-            call._run(nodes, stages, grads, (state, layout.state_tree), params, in_place=True)
+            call.run_flat(nodes, stages, grads, (state, layout.state_tree), params, in_place=True)
 
     def nested(self, groups: Sequence[Group]) -> State:
         layout, state = self._gather(groups)

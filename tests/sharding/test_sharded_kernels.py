@@ -15,9 +15,9 @@ from torch.distributed.tensor import Replicate, Shard
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.core.eager_courier import EagerCourier
+from dmuon_fx.core.eager.courier import EagerCourier
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", minversion="3.5")
 
 
 @pytest.fixture(autouse=True)

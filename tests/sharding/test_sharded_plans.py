@@ -9,11 +9,11 @@ import torch
 
 import dmuon_fx as fx
 from benchmarks.sharding import llama_3_8b
-from dmuon_fx.core import rounds
-from dmuon_fx.core.owners import cost
 from dmuon_fx.core.plan import Exchange
 from dmuon_fx.core.planner import make_plan
-from dmuon_fx.core.traffic import traffic
+from dmuon_fx.core.sharded import rounds
+from dmuon_fx.core.sharded.owners import cost
+from dmuon_fx.core.sharded.traffic import traffic
 from dmuon_fx.core.tree import Leaf
 from dmuon_fx.sharding.layout import Layout
 from dmuon_fx.sharding.team import Team

@@ -47,7 +47,9 @@ class _Recorded:
         transform = join(self._chain, self._types, tensors)
         state, params, grads = ((join(leaves, self._types, tensors), spec) for leaves, spec in self._trees)
         with torch.no_grad():
-            call._run(transform.nodes, transform.stages, grads, state, params if self._has_params else None, in_place)
+            call.run_flat(
+                transform.nodes, transform.stages, grads, state, params if self._has_params else None, in_place
+            )
         return [x for x in grads[0] + state[0] if x is not None]
 
 

@@ -12,11 +12,11 @@ from ...kernels.pieces import Outgoing, add_pieces
 from ...kernels.product import Kernels
 from ...kernels.replay import LAST, Lane
 from ...kernels.rows import BLOCK, Address, Row
-from ..eager import EagerEngine
-from ..exchange import Courier
+from ..eager.engine import EagerEngine
 from ..plan import Exchange, Run
-from ..rounds import HEADER, Round, rounds_of, wire_dtype
 from ..settings import current_workspace_limit
+from ..sharded.exchange import Courier
+from ..sharded.rounds import HEADER, Round, rounds_of, wire_dtype
 from ..step import Step
 from .eligibility import obstacle, shared_order
 from .lowering import Lowering

@@ -10,13 +10,13 @@ from ...kernels.norms import SquaredNorms
 from ...kernels.product import Kernels
 from ...kernels.program import Program
 from ...kernels.replay import LAST, Lane
-from ..eager import EagerEngine
-from ..exchange import Courier
+from ..eager.engine import EagerEngine
 from ..lines import Lines
 from ..measure import Verdict, judge
 from ..plan import Exchange, Measure, RowScales, Run, Sweep
 from ..recent import Recent
 from ..settings import current_workspace_limit
+from ..sharded.exchange import Courier
 from ..step import Step
 from ..tree import Leaf
 from .courier import courier_for

@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import _add_batch_dim, _remove_batch_dim
+from torch._C._functorch import _add_batch_dim, _remove_batch_dim, is_batchedtensor
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 
 from ...kernels.norms import SquaredNorms
 from ...kernels.product import Kernels
 from ...kernels.program import Program
 from ...kernels.rows import Address
-from ..eager import EagerEngine
+from ..eager.engine import EagerEngine
 from ..lines import Lines
 from ..measure import Verdict, judge
 from ..modes import member_count
@@ -23,6 +24,19 @@ from ..step import Step
 from ..tree import Leaf
 from .engine import FusedEngine, forms
 from .operands import GATE, PARAM, SCALE, STATE, UPDATE, Blank, Order, StepProgram, is_dense, memory_order
+
+# A program has rows for each leaf of each member, and preparing more than this many would take seconds.
+_MOST_LEAVES = 8192
+
+
+def suits_ensemble(step: Step) -> bool:
+    """Members that share their gradients and state share most of the work too, which torch then does only once."""
+    plan = step.plan
+    return (
+        not step.in_place
+        and 0 < member_count() * len(plan.active) <= _MOST_LEAVES
+        and any(x is not None and is_batchedtensor(x) for x in chain(step.updates, step.state))
+    )
 
 
 class EnsembleEngine(FusedEngine):

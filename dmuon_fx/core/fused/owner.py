@@ -11,7 +11,7 @@ from ...kernels.program import Program
 from ...kernels.rows import Address
 from ...kernels.schedules import Schedule
 from ..plan import Run
-from ..rounds import HEADER, Box, Owned
+from ..sharded.rounds import HEADER, Box, Owned
 
 _RECEIVED, _REPLIED, _GRIDS = range(3)
 

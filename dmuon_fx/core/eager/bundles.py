@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
-from ..kernels.formula import Formula
-from .plan import Run, Sweep
+from ...kernels.formula import Formula
+from ..plan import Run, Sweep
 from .sliced import SlicedPass, can_slice
 
 # Beyond this many elements, copying a leaf into a bundle costs more than operations of its own.

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ..sharding.dtensor import pending_sum, place_like, placed_alike, spec_of, sum_partials_, unwrap, with_dtype
-from .plan import Plan
-from .recent import Recent
+from ...sharding.dtensor import pending_sum, place_like, placed_alike, spec_of, sum_partials_, unwrap, with_dtype
+from ..plan import Plan
+from ..recent import Recent
 
 # How a gradient arrives: the mesh dimensions that it must be summed over, as bits, or else this.
 _MISPLACED = -1

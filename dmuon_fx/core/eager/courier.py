@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from .eager import EagerEngine, map_matrices
-from .plan import Exchange
-from .rounds import HEADER, Box, Owned, Round
-from .settings import current_workspace_limit
+from ..plan import Exchange
+from ..settings import current_workspace_limit
+from ..sharded.rounds import HEADER, Box, Owned, Round
+from .engine import EagerEngine, map_matrices
 
 # A piece's largest value lands in [2¹⁴, 2¹⁵). The floor keeps its scale a normal float32.
 _TOP_EXPONENT = 15

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..kernels.schedules import Schedule
-from ..sharding.layout import Layout
-from ..sharding.team import Team
-from .matrices import Slab
-from .plan import Exchange, Job, Run
-from .settings import current_workspace_limit
+from ...kernels.schedules import Schedule
+from ...sharding.layout import Layout
+from ...sharding.team import Team
+from ..matrices import Slab
+from ..plan import Exchange, Job, Run
+from ..settings import current_workspace_limit
 
 ALIGNMENT = 8
 HEADER = 8

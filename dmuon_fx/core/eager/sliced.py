@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.formula import Formula, Op, Value
+from ...kernels.formula import Formula, Op, Value
 
 # Elements for each thread: enough to hide the cost of a call, and few enough for the cache.
 _SLICE = 1 << 16

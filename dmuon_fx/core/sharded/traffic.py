@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..sharding.team import Team
-from .plan import Exchange, Measure, Plan, RowMeasure, RowTable
+from ...sharding.team import Team
+from ..plan import Exchange, Measure, Plan, RowMeasure, RowTable
 from .rounds import rounds_of
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..kernels.schedules import Schedule
-from .modes import member_count
-from .plan import Run
+from ...kernels.schedules import Schedule
+from ..modes import member_count
+from ..plan import Run
 
 # A batch's count · short² · long, up to which its products take less time than another batch's operations would.
 _SMALL_ON_CPU = 1 << 18

@@ -1,4 +1,4 @@
-"""The engine that runs a plan as torch operations: on the CPU, and under torch.func, autograd or tracing."""
+"""Takes runs through their rules and matrices, leaf by leaf or in bundles."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.schedules import Schedule
+from ...kernels.schedules import Schedule
+from ..hyper import as_tensor
+from ..lines import Lines
+from ..matrices import Slab
+from ..measure import Verdict, judge
+from ..modes import is_traced
+from ..plan import ElementwiseUse, Exchange, MatrixwiseUse, Part, Run, Sweep
+from ..settings import current_workspace_limit
+from ..sharded.exchange import Courier
+from ..stages import LeafView
+from ..step import Step, cast
+from ..tree import Leaf
 from . import on_cpu
 from .bundles import Bundle, bundles_of
-from .exchange import Courier
-from .hyper import as_tensor
-from .lines import Lines
-from .matrices import Slab
-from .measure import Verdict, judge
-from .modes import is_traced
 from .padding import map_padded, padded_batches
-from .plan import ElementwiseUse, Exchange, MatrixwiseUse, Part, Run, Sweep
-from .settings import current_workspace_limit
-from .stages import LeafView
-from .step import Step, cast
-from .tree import Leaf
 
 # About how many copies of its input a matrixwise function keeps alive.
 _COPIES = 10
@@ -133,7 +133,7 @@ class EagerEngine:
                 self.finish(run, _join([results[i * each + j] for j in range(each)]))
 
     def courier(self, exchange: Exchange) -> Courier:
-        from .eager_courier import EagerCourier
+        from .courier import EagerCourier
 
         return EagerCourier(self, exchange)
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors as flattened
 from torch._utils import _unflatten_dense_tensors as shaped_like
 
+from ..plan import ElementwiseUse, Run
+from ..step import Step
+from ..tree import Leaf
 from .bundles import Bundle
-from .plan import ElementwiseUse, Run
 from .sliced import PassBuilder, SlicedPass
-from .step import Step
-from .tree import Leaf
 
 _UPDATE, _PARAM, _SCALE = "update", "param", "scale"
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..sharding.layout import Layout
-from ..sharding.team import Team
-from .matrices import Slab
-from .plan import Job, Run
+from ...sharding.layout import Layout
+from ...sharding.team import Team
+from ..matrices import Slab
+from ..plan import Job, Run
 
 
 def cost(slab: Slab) -> float:

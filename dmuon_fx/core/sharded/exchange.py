@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..sharding.team import Team
+from ...sharding.team import Team
 from .rounds import Round
 
 

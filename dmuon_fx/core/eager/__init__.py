@@ -1,0 +1,1 @@
+"""The engine that runs a plan as torch operations."""
