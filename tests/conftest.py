@@ -47,7 +47,7 @@ def pytest_runtest_setup(item):
 def target(request):
     device, backend = request.param
     if backend != "torch":
-        pytest.importorskip("triton", minversion="3.5")
+        pytest.importorskip("triton")
     if (device, backend) == ("cpu", "triton") and torch.cuda.is_available():
         pytest.skip("Triton's interpreter is off where there is a GPU")
     if backend == "cute" and not (find_spec("cutlass") and torch.cuda.get_device_capability()[0] == 9):

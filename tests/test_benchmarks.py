@@ -14,8 +14,6 @@ from benchmarks import peers, workloads
 from benchmarks.cases import CASES, OURS
 from benchmarks.contenders import elements, in_place, recipe
 
-pytestmark = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="the peers need torch 2.9")
-
 
 def run(module, *args):
     command = [sys.executable, "-m", f"benchmarks.{module}", "--device", "cpu", *map(str, args)]

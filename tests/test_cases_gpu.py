@@ -38,7 +38,7 @@ def test_a_batch_beyond_32_bit_offsets_gives_each_matrix_its_own_result(target):
 
 
 def test_a_new_lr_each_step_compiles_nothing_and_holds_no_more_memory(target, monkeypatch):
-    triton = pytest.importorskip("triton", minversion="3.5")
+    triton = pytest.importorskip("triton")
     params = [torch.randn(48 + 8 * (i % 4), 64 + 8 * i, device="cuda") for i in range(20)]
     state = recipe().init(params)
 

@@ -18,8 +18,6 @@ import oracle
 SHAPES = {"wide": (3, 5), "tall": (4, 3), "bias": (4,)}
 Pair = namedtuple("Pair", "first second")
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 runs a step outside the graph")
-
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):

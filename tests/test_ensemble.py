@@ -10,7 +10,7 @@ import oracle
 from dmuon_fx.core.eager.engine import EagerEngine
 
 pytestmark = pytest.mark.interpreter
-pytest.importorskip("triton", minversion="3.5")
+pytest.importorskip("triton")
 
 MEMBERS = 3
 

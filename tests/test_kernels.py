@@ -19,7 +19,7 @@ from dmuon_fx.kernels.product import BlockFactor, Plane, Product, Region
 from dmuon_fx.kernels.tiled_polar import TiledPolar
 from dmuon_fx.kernels.tiling import lower_triangle, paired, rectangle, work_list
 
-pytest.importorskip("triton", minversion="3.5")
+pytest.importorskip("triton")
 
 
 @pytest.fixture

@@ -35,7 +35,6 @@ def test_adamw_update_is_torchs_adamw_to_rounding(target, dtype, tolerance, opti
     assert max(oracle.error(ours[name], theirs[name]) for name in start) < tolerance
 
 
-@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
 @pytest.mark.parametrize("nesterov", [True, False])
 @pytest.mark.parametrize("scale", ["original", "match_rms_adamw"])
 def test_muon_update_is_torchs_muon_within_its_bfloat16_error(target, nesterov, scale):

@@ -121,7 +121,7 @@ def test_logits_can_be_batched_differentiated_and_compiled_and_a_rebuilt_chain_k
     assert build(logits[0]).plan(params) is build(logits[1]).plan(params)
     expected = torch.stack([step(row) for row in logits])
     torch.testing.assert_close(torch.vmap(step)(logits), expected)
-    compiled = torch.compile(step, fullgraph=torch.__version__ >= "2.7", backend="aot_eager")
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(torch.stack([compiled(row) for row in logits]), expected)
     assert torch.autograd.gradcheck(step, logits[0].requires_grad_())
 

@@ -161,7 +161,6 @@ def test_the_derivative_by_beta_matches_finite_differences():
     assert torch.autograd.gradcheck(second_update, torch.tensor(0.7, dtype=torch.float64, requires_grad=True))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 runs a step outside the graph")
 @pytest.mark.parametrize("batched", [False, True])
 def test_a_compiled_step_equals_the_eager_one(target, batched):
     tx, params = fx.muon(0.1, normuon_beta=0.9), randn({"w": (6, 3), "bias": (6,)}, target.device)

@@ -7,7 +7,6 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import torch
-from torch.torch_version import TorchVersion
 
 from .eager.engine import EagerEngine
 from .settings import current_backend
@@ -118,10 +117,6 @@ def _fault(name: str, device: torch.device) -> str | None:
 
 @cache
 def _load(name: str, device: torch.device) -> "Kernels":
-    import triton
-
-    if TorchVersion(triton.__version__) < "3.5":
-        raise RuntimeError(f"Triton is {triton.__version__}; the kernels need 3.5 or newer, which comes with torch 2.9")
     if name == "cute":
         from ..kernels.hopper.kernels import HopperKernels
 

@@ -12,8 +12,6 @@ from .schedules import Schedule
 _BLOCK = 128
 _CACHED = 1 << 20
 
-_ONE_PRECISION_SETTING = torch.__version__ < "2.9"
-
 
 class TorchProducts:
     """Differentiable products, each in as few operations as torch allows."""
@@ -107,7 +105,5 @@ def _orthogonalize(products: type[TorchProducts], x: Tensor, schedule: Schedule)
 
 def _rounds_float32(device: str) -> bool:
     """Whether a global setting lets float32 products run in TF32 or bfloat16."""
-    if _ONE_PRECISION_SETTING:
-        return torch.get_float32_matmul_precision() != "highest"
     backend = torch.backends.mkldnn if device == "cpu" else torch.backends.cuda
     return backend.matmul.fp32_precision in ("tf32", "bf16")

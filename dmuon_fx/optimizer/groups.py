@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core.hyper import Hyper, Scalar, check_hyper, resolve
 from ..core.labelling import label_leaves
-from ..core.stages import Elementwise, Freeze, Node, Partition, Stage, flat_stages
+from ..core.stages import Elementwise, Freeze, Node, Partition, Stage
 from ..core.transform import Transform
 from ..core.tree import Leaf
 
@@ -81,6 +81,8 @@ class _Reader:
     stage: Stage
     group: int
     names: list[str]
+    hyper: dict[str, Hyper]
+    """The present values."""
     seen: list[Any] = field(default_factory=list)
 
     def read(self, group: Group) -> list[Any]:
@@ -91,12 +93,14 @@ class _Reader:
             group = {**group, "beta1": beta1, "beta2": beta2}
         return [group[name] for name in self.names]
 
-    def stage_with(self, values: list[Any]) -> Stage:
-        hyper = dict(self.stage.hyper)
+    def refresh(self, group: Group) -> None:
+        values = self.read(group)
+        if self.seen and all(map(is_, values, self.seen)):  # == on a tensor would wait for its device
+            return
         for name, value in zip(self.names, values, strict=True):
-            value, own = _checked(self.group, name, value), hyper[name]
-            hyper[name] = _times(own, value) if callable(own) else value
-        return replace(self.stage, hyper=hyper)
+            value, own = _checked(self.group, name, value), self.stage.hyper[name]
+            self.hyper[name] = _times(own, value) if callable(own) else value
+        self.seen = values
 
 
 class GroupedChain:
@@ -112,7 +116,7 @@ class GroupedChain:
         def copy_for(group: int, position: int, stage: Stage) -> Stage:
             stage = replace(stage)
             if names := [name for name, owner in owners[group].items() if owner == position]:
-                readers[id(stage)] = _Reader(stage, group, names)
+                readers[id(stage)] = _Reader(stage, group, names, dict(stage.hyper))
             return stage
 
         def split(node: Node, positions: Iterator[int]) -> Node:
@@ -128,15 +132,13 @@ class GroupedChain:
 
         positions = count()
         self.tx = Transform(tuple(split(node, positions) for node in tx.nodes))
-        self._stages = list(self.tx.stages)
-        self._readers = [(i, readers[id(s)]) for i, s in enumerate(flat_stages(self.tx.nodes)) if id(s) in readers]
+        self._stages = [replace(s, hyper=readers[id(s)].hyper) if id(s) in readers else s for s in self.tx.stages]
+        self._readers = list(readers.values())
 
     def stages(self, groups: Sequence[Group]) -> list[Stage]:
         """The chain's stages with the groups' present values."""
-        for position, reader in self._readers:
-            values = reader.read(groups[reader.group])
-            if not (reader.seen and all(map(is_, values, reader.seen))):  # == on a tensor would wait for its device
-                self._stages[position], reader.seen = reader.stage_with(values), values
+        for reader in self._readers:
+            reader.refresh(groups[reader.group])
         return self._stages
 
 

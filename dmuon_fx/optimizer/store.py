@@ -10,9 +10,11 @@ from torch import Tensor
 
 from ..core import call
 from ..core.compensation import COMPENSATION
+from ..core.signature import Signature
 from ..core.state import State
 from ..core.transform import Transform
 from ..core.tree import flatten, leaf_paths
+from ..sharding.dtensor import any_dtensor
 from ..sharding.fill import fill_
 from .groups import Branch, Group, GroupedChain
 
@@ -103,6 +105,10 @@ class _Layout:
         for name in (name for name, param in named.items() if getattr(param, "_fsdp_flattened", False)):
             raise ValueError(f"FSDP1 has flattened {name!r}, so its matrix is lost. Use FSDP2's fully_shard.")
         self.params, self.traits = list(named.values()), list(map(_traits, named.values()))
+        # A quick way to know that the traits are the same. It cannot see whether a DTensor requires grad.
+        self.signature = None if any_dtensor(self.params) else Signature(self.params)
+        if self.signature:
+            self.signature.seal()
         live = {name: p for name, p in named.items() if p.requires_grad or p.grad is not None or name in old}
         self.idle = [param for name, param in named.items() if name not in live]
         tree = {name: live.get(name) for name in named}
@@ -130,7 +136,7 @@ class _Layout:
         return (
             len(params) == len(self.params)
             and all(map(is_, params, self.params))
-            and list(map(_traits, params)) == self.traits
+            and ((self.signature and self.signature == Signature(params)) or list(map(_traits, params)) == self.traits)
             and not any(param.grad is not None for param in self.idle)
             and len(by_param) >= len(self.entries)
             and all(map(is_, by_param.values(), self.entries.values()))

@@ -63,7 +63,8 @@ def test_a_checkpoint_resumes_on_any_world_size_and_layout(tmp_path, size, layou
 def test_each_ranks_state_survives_torch_save_with_weights_only(device, layout):
     run, file = train(start(layout), range(3)), io.BytesIO()
     torch.save(run["state"], file)
-    run["state"] = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    with torch.serialization.safe_globals([_StridedShard] * (torch.__version__ < "2.13")):  # torch's own omission
+        run["state"] = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert_matches(train(run, [3]), train(start("plain"), range(4)))
 
 

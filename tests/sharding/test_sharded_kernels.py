@@ -17,7 +17,7 @@ import dmuon_fx as fx
 import oracle
 from dmuon_fx.core.eager.courier import EagerCourier
 
-pytest.importorskip("triton", minversion="3.5")
+pytest.importorskip("triton")
 
 
 @pytest.fixture(autouse=True)

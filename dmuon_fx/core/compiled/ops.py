@@ -56,7 +56,7 @@ class _Recorded:
 _steps: dict[str, tuple[_Recorded, list[_Layout]]] = {}
 
 # A step keeps tables and graphs of its own between calls, which may not live in a compiled graph's memory pool.
-_TAGS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
+_TAGS = (torch.Tag.cudagraph_unsafe,)
 torch.library.define("dmuon_fx::update", "(str key, Tensor[] tensors) -> Tensor[]", tags=_TAGS)
 torch.library.define("dmuon_fx::step_", "(str key, Tensor(a!)[] written, Tensor[] read) -> ()", tags=_TAGS)
 
