@@ -17,7 +17,7 @@ from .replay import Lane, Replayer
 from .rows import ARENA, FIRST_OPERAND, Address, Row, kernel_from
 
 ALIGNMENT = 256
-WARPS = 8
+_WARPS = 8
 # An arena this small stays with its thread and stream: among small allocations, it would seldom land in one place.
 _KEPT_BYTES = 4 << 20
 
@@ -67,7 +67,7 @@ class Program:
         def launch(arena: Tensor) -> None:
             table = arena.view(torch.int64)[self.scratch // 8 + start :]
             aligned = whole_vectors and self._aligned[number]
-            kernel[(blocks,)](table, on_device, aligned, num_warps=WARPS, enable_fp_fusion=False)
+            kernel[(blocks,)](table, on_device, aligned, num_warps=_WARPS, enable_fp_fusion=False)
 
         return launch
 

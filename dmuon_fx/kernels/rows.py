@@ -48,8 +48,7 @@ class Row:
         self._writes: list[str] = []
 
     @classmethod
-    def flat(cls, size: int, block: int = 0) -> "Row":
-        block = block or FLAT_BLOCK
+    def flat(cls, size: int, block: int = FLAT_BLOCK) -> "Row":
         return cls((size, 0, 0, 0), -(-size // block), "flat_span", block, size % 4 == 0)
 
     @classmethod
