@@ -7,7 +7,7 @@ A is symmetric, so the pivot row also gives the multipliers, and a step takes on
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Float16, Float32, Int32, const_expr, cute, range_constexpr, utils
+from cutlass import Float16, Float32, Int32, const_expr, cute, range_constexpr
 
 from ..product import TILE
 
@@ -29,7 +29,7 @@ class HopperBlockFactor:
         y, x = thread // _GRID, thread % _GRID
         # Two pivot rows, used in turn, each laid out so that a thread's entries are two 16-byte reads.
         layout = cute.make_layout(((4, 2), _GRID, 2), stride=((1, 4 * _GRID), 4, TILE))
-        published = utils.SmemAllocator().allocate_tensor(Float32, layout, byte_alignment=16)
+        published = cute.make_tensor(cute.arch.alloc_smem(Float32, 2 * TILE, alignment=16), layout)
         block = cute.make_rmem_tensor(cute.make_layout(((4, 2), _HELD)), Float32)  # by (b, a)
         pivots = cute.make_rmem_tensor(_HELD, Float32)
         block.fill(0.0)

@@ -48,15 +48,15 @@ class HopperProduct(Ring):
             grid=(blocks, 1, 1),
             block=(3 * GROUP, 1, 1),
             cluster=(CLUSTER, 1, 1),
+            smem=BOXES * BOX_BYTES + 2 * self.stages * 8,
             min_blocks_per_mp=1,
             stream=stream,
         )
 
     @cute.kernel
     def kernel(self, tmas: Any, mmas: Any, work: Any, factors: Any, options: Options) -> None:
-        allocator = cutlass.utils.SmemAllocator()
-        memory = allocator.allocate(BOXES * BOX_BYTES, byte_alignment=1024)
-        barriers = allocator.allocate_array(cutlass.Int64, 2 * self.stages)
+        memory = cute.arch.get_dyn_smem(cutlass.Int8, alignment=1024)
+        barriers = cute.recast_ptr(memory + BOXES * BOX_BYTES, dtype=cutlass.Int64)
         self.initialize(barriers)
         warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] // 32)
         if warp >= 8:
