@@ -8,7 +8,7 @@ import copy
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from operator import attrgetter, mul
+from operator import mul
 from typing import Any, TypeAlias
 
 import torch
@@ -19,8 +19,6 @@ from .team import team_of_group, team_of_mesh
 
 Spec: TypeAlias = Any
 """A DTensor's mesh, placements, global shape and stride. None stands for a plain tensor."""
-
-metadata = attrgetter("_spec", "_local_tensor.shape", "dtype", "device", "requires_grad")
 
 
 def any_dtensor(values: Sequence[Any]) -> bool:
