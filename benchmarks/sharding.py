@@ -22,7 +22,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import dmuon_fx as fx
-from benchmarks.workloads import WORKLOADS, Shapes, random_tree
+from benchmarks.workloads import WORKLOADS, Shapes, decoder, random_tree
 from dmuon_fx.core.plan import Exchange, Job
 from dmuon_fx.core.sharded import rounds
 from dmuon_fx.core.sharded.owners import cost
@@ -33,18 +33,8 @@ WARM_UP = 4  # steps, in which the allocator settles and graphs are captured
 
 
 def llama_3_8b() -> Shapes:
-    width, kv, hidden, vocabulary = 4096, 1024, 14336, 128256
-    shapes = {
-        "embed_tokens.weight": (vocabulary, width),
-        "lm_head.weight": (vocabulary, width),
-        "norm.weight": (width,),
-    }
-    rows = {"q": width, "k": kv, "v": kv, "o": width, "gate": hidden, "up": hidden}
-    for i in range(32):
-        shapes |= {f"layers.{i}.{name}_proj.weight": (size, width) for name, size in rows.items()}
-        shapes[f"layers.{i}.down_proj.weight"] = (width, hidden)
-        shapes |= {f"layers.{i}.{name}_layernorm.weight": (width,) for name in ("input", "post_attention")}
-    return shapes
+    body = decoder(32, 4096, 4096, 1024, 14336, vocabulary=128256)
+    return body | {"lm_head.weight": body["embed.weight"], "norm.weight": (4096,)}
 
 
 def sharded_tree(shapes: Shapes, device: str) -> dict[str, Tensor]:

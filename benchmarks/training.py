@@ -15,6 +15,8 @@ import torch
 
 from examples import train_gpt
 
+from .measure import print_table
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
@@ -40,11 +42,9 @@ def main() -> None:
         best = min(sweep, key=lambda rate: (math.isnan(loss := sweep[rate].result()), loss))
         rows[f"AdamW, lr {best:g}"] = [sweep[best], *(adamw(seed, best) for seed in seeds[1:])]
 
-    print("| optimizer |", *(f"seed {seed} |" for seed in seeds), "mean |")
-    print("|---" * (args.seeds + 2) + "|")
-    for name, runs in rows.items():
-        losses = [run.result() for run in runs]
-        print(f"| {name} |", *(f"{loss:.4f} |" for loss in (*losses, mean(losses))))
+    losses = {name: [run.result() for run in runs] for name, runs in rows.items()}
+    table = [[name, *(f"{loss:.4f}" for loss in (*row, mean(row)))] for name, row in losses.items()]
+    print_table(["optimizer", *(f"seed {seed}" for seed in seeds), "mean"], table)
     print("\nAdamW on seed 0:", ", ".join(f"{run.result():.4f} at lr {rate:g}" for rate, run in sweep.items()))
 
 
