@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import dmuon_fx as fx
-from test_optimizer import Net, recipe, train
+from small_net import Net, recipe, train
 
 
 def fresh():
