@@ -5,6 +5,7 @@ import gc
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -111,10 +112,11 @@ def test_parameters_and_state_may_move_between_steps(target):
 @pytest.mark.interpreter
 def test_running_out_of_memory_writes_nothing_or_says_so(target, monkeypatch):
     start, tx = model(target.device), recipe()
-    grads, outcomes = random_like(start), []
-    run(start, [grads])
+    run(start, [random_like(start)])
+    outcomes, earlier = [], []
     for failing in range(100):
-        params, state, calls = clone(start), tx.init(start), itertools.count()
+        grads, params, state, calls = random_like(start), clone(start), tx.init(start), itertools.count()
+        earlier.append((grads, params))  # at an address that it has just seen, a step may need no memory
 
         def allocate(function, *args, calls=calls, failing=failing, **keywords):
             if next(calls) == failing:
@@ -135,5 +137,42 @@ def test_running_out_of_memory_writes_nothing_or_says_so(target, monkeypatch):
                 continue
         assert_identical((params, state), (start, tx.init(start)))
     assert outcomes
-    if target.backend != "torch":  # the kernels allocate before they write, but for the clip's few records
-        assert outcomes.count("partly applied") <= 1 < len(outcomes)
+    if target.backend != "torch":  # the kernels allocate before they write
+        assert set(outcomes) == {"nothing written"}
+
+
+@pytest.mark.interpreter
+def test_a_kernel_that_fails_to_compile_leaves_everything_as_it_was(target, monkeypatch):
+    if target.backend == "torch":
+        pytest.skip("compiles nothing")
+    from dmuon_fx.kernels import program
+
+    def broken(*args, **keywords):
+        raise SyntaxError("cannot compile")
+
+    kernel_from = program.kernel_from
+    monkeypatch.setattr(program, "kernel_from", lambda x: Mock(run=broken) if "erf" in x else kernel_from(x))
+    start, last = model(target.device), fx.elementwise(lambda update, state, leaf: (update.erf(), state))
+    tx = fx.chain(recipe(), last)
+    params, state = clone(start), tx.init(start)
+    with pytest.raises(SyntaxError, match="cannot compile"):
+        tx.step_(random_like(start), state, params)
+    assert_identical((params, state), (start, tx.init(start)))
+
+
+@pytest.mark.interpreter
+def test_a_step_sees_every_change_of_value_or_address_among_repeated_ones(target):
+    def tx(lr, limit):
+        return fx.chain(fx.segment_clip(limit), fx.scale_by_lr(lr))
+
+    params, live = {"w": torch.zeros(4, device=target.device)}, torch.tensor(0.25, device=target.device)
+    memory = torch.tensor([1.0] * 4 + [-2.0] * 5, device=target.device)
+    first, second, unaligned = memory[:4], memory[4:8], memory[5:]
+    state, expected = tx(1.0, 1.0).init(params), 0.0
+    steps = [(1.0, 1.0, first), (2.0, 1.0, first), (2.0, 0.5, first), (2.0, 0.5, second), (2.0, 0.5, unaligned)]
+    for lr, limit, grad in [*steps, (live, 0.5, first), *steps]:
+        for _ in range(3):
+            tx(lr, limit).step_({"w": grad}, state, params)
+            expected -= float(lr) * limit * float(grad[0].sign()) / 2
+            live.mul_(1.1)
+            assert params["w"].tolist() == pytest.approx([expected] * 4, abs=1e-4)

@@ -9,6 +9,7 @@ import torch
 
 import dmuon_fx as fx
 import oracle
+from dmuon_fx.core.tree import flatten
 from trees import assert_identical, first_update, random_like
 
 Pair = namedtuple("Pair", "left right")
@@ -81,3 +82,19 @@ def test_an_update_is_rounded_once():
     assert_identical(fx.apply_updates(params, updates), expected)
     fx.apply_updates_(params, updates)
     assert_identical(params, expected)
+
+
+def test_nested_dicts_flatten_as_in_optree_whatever_the_order_of_their_keys():
+    pick = random.Random(0)
+
+    def tree(depth):
+        keys = pick.sample("abc", pick.randint(0, 3))
+        return {
+            k: tree(depth - 1) if depth and pick.random() < 0.5 else pick.choice([None, torch.ones(1)]) for k in keys
+        }
+
+    for _ in range(500):
+        example = tree(2)
+        (leaves, spec), expected = flatten(example), optree.tree_flatten(example, none_is_leaf=True)
+        assert (list(map(id, leaves)), spec) == (list(map(id, expected[0])), expected[1])
+        assert list(spec.unflatten(leaves)) == list(example)

@@ -1,13 +1,14 @@
 """Adds updates to parameters."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from optree import PyTreeSpec
 from torch import Tensor
 
-from ..sharding.dtensor import any_dtensor, place_like, spec_of, unwrap, wrap
+from ..kernels.selection import Selection
+from ..sharding.dtensor import any_dtensor, place_like, spec_of, specs_of, unwrap, wrap
 from .engines import kernels_for
 from .modes import compilable, is_plain, is_traced, is_transformed
 from .recent import Recent
@@ -21,8 +22,9 @@ _Add = Callable[[Any, Any], Any]
 class _Pairing(NamedTuple):
     """Where the parameters that move, and their updates, sit in the flattened trees."""
 
-    params: list[int]
-    updates: list[int]
+    params: Selection
+    updates: Selection
+    distributed: bool
     adders: Recent[_Add]
 
 
@@ -38,12 +40,11 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
         new = _add_with_torch(old, steps)
     elif not old or not is_plain([*old, *steps]):
         new = [cast(p + u, p.dtype) for p, u in zip(old, steps, strict=True)]
-    elif any_dtensor(old):
-        new = wrap(_add(pairing, unwrap(old), unwrap(steps), in_place=False), list(map(spec_of, old)))
+    elif pairing.distributed:
+        new = wrap(_add(pairing, unwrap(old), unwrap(steps), in_place=False), specs_of(old))
     else:
-        new = list(_add(pairing, old, steps, in_place=False))
-    for i, value in zip(pairing.params, new, strict=True):
-        values[i] = value
+        new = _add(pairing, old, steps, in_place=False)
+    pairing.params.put(values, new)
     return tree.unflatten(values)
 
 
@@ -53,7 +54,8 @@ def apply_updates_(params: PyTree, updates: PyTree) -> None:
     """Add `updates` to `params` in place, as modules and FSDP2 need."""
     pairing, old, steps = _pair(*flatten(params), updates)
     if old and is_plain(()):
-        _add(pairing, unwrap(old), unwrap(steps), in_place=True)
+        old, steps = (unwrap(old), unwrap(steps)) if pairing.distributed else (old, steps)
+        _add(pairing, old, steps, in_place=True)
     else:
         for p, u in zip(old, steps, strict=True):
             p.add_(u)
@@ -69,16 +71,16 @@ def _pair(values: list[Any], tree: PyTreeSpec, updates: PyTree) -> tuple[_Pairin
         order = match("updates", leaf_paths(step_tree), steps, paths, values)
         moved = [i for i, j in enumerate(order) if steps[j] is not None]
         signature.seal()
-        return _Pairing(moved, [order[i] for i in moved], Recent(4))
+        return _Pairing(Selection(moved), Selection(order[i] for i in moved), any_dtensor(steps), Recent(4))
 
     pairing = _pairings.get((tree, step_tree, signature), check)
-    old, steps = [values[i] for i in pairing.params], [steps[i] for i in pairing.updates]
-    if any_dtensor(steps):
+    old, steps = list(pairing.params.take(values)), list(pairing.updates.take(steps))
+    if pairing.distributed:
         steps = [place_like(step, spec_of(p)) for p, step in zip(old, steps, strict=True)]
     return pairing, old, steps
 
 
-def _add(pairing: _Pairing, old: list[Tensor], steps: list[Tensor], in_place: bool) -> Sequence[Tensor]:
+def _add(pairing: _Pairing, old: list[Tensor], steps: list[Tensor], in_place: bool) -> list[Tensor]:
     kernels = kernels_for(old[0].device)
 
     def prepare() -> _Add:

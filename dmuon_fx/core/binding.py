@@ -1,11 +1,13 @@
 """Checks a call's trees against each other and the plan, once for each distinct kind of call."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import optree
 import torch
 
+from ..kernels.selection import Selection
 from ..sharding import dtensor
 from ..sharding.team import world
 from .plan import Call, Plan
@@ -25,14 +27,18 @@ class Binding:
     """A plan, and where its leaves and slots sit in a call's flattened trees."""
 
     plan: Plan
-    grads: list[int]
-    params: list[int]
-    slots: list[int]
+    grads: Selection
+    params: Selection
+    slots: Selection
     param_readers: dict[int, str]
     """The position of each stage that reads parameters, with the path of one leaf where it does."""
     programs: Recent[Any] = field(default_factory=lambda: Recent(4))
     """What the kernel engine has prepared for this plan."""
     shards: Shards | None = None
+
+    @cached_property
+    def on_one_device(self) -> bool:
+        return all(leaf.device == self.plan.device for leaf in self.plan.leaves)
 
 
 _bindings: Recent[Binding] = Recent(32)
@@ -42,7 +48,7 @@ _shared_plans: Recent[Plan] = Recent(4)
 def bind(nodes: tuple[Node, ...], grads: Flat, state: Flat, params: Flat | None) -> Binding:
     trees = [grads, state, params] if params else [grads, state]
     signatures = [Signature(values) for values, _ in trees]
-    frozen = params and signatures[0].has_gaps and list(map(_is_frozen, params[0]))
+    frozen = params and type(None) in set(map(type, grads[0])) and list(map(_is_frozen, params[0]))
 
     def check_and_plan() -> Binding:
         binding = _bind(nodes, grads, state, params)
@@ -87,7 +93,7 @@ def _bind(nodes: tuple[Node, ...], grads: Flat, state: Flat, params: Flat | None
         slots, tensors = [state[0][i] for i in slot_of], [like[i] for i in kept]
         check_placements(plan, slots, tensors)
         shards = Shards(plan, [grads[0][i] for i in grad_of], tensors, slots)
-    return Binding(plan, grad_of, kept, slot_of, readers, shards=shards)
+    return Binding(plan, Selection(grad_of), Selection(kept), Selection(slot_of), readers, shards=shards)
 
 
 def _check_runs_without_params(plan: Plan, state: optree.PyTreeSpec, unseen: set[str]) -> None:

@@ -11,7 +11,7 @@ from ..sharding.dtensor import unwrap, wrap
 from .binding import Flat, bind, missing_params
 from .engines import engine_for
 from .execute import execute
-from .hyper import Scalar, resolve
+from .hyper import Scalar, resolve_all
 from .modes import is_only_batched, is_plain
 from .plan import COUNT
 from .stages import Elementwise, Node, Stage
@@ -38,13 +38,13 @@ def run_flat(
 ) -> None:
     """A pure step leaves its results among the flat `grads` and `state`."""
     binding = bind(nodes, grads, state, params)
-    updates, slots = [grads[0][i] for i in binding.grads], [state[0][i] for i in binding.slots]
-    hyper = [{name: resolve(name, value, slots[COUNT]) for name, value in stage.hyper.items()} for stage in stages]
+    updates, slots = list(binding.grads.take(grads[0])), list(binding.slots.take(state[0]))
+    hyper = resolve_all([stage.hyper for stage in stages], slots[COUNT])
     if params is None:
         _check_idle(stages, binding.param_readers, hyper)
-    inputs = [updates, slots, *(values.values() for values in hyper)]
+    inputs = [updates, slots, *map(dict.values, hyper)]
     plain = is_plain(chain(*inputs))
-    leaves = None if params is None else [params[0][i] for i in binding.params]
+    leaves = None if params is None else list(binding.params.take(params[0]))
     differentiated = not (plain or is_only_batched(chain(*inputs, leaves or ())))
     if shards := binding.shards:
         if not plain:
@@ -68,8 +68,8 @@ def run_flat(
     if not in_place:
         if shards and any(shards.params):
             step.updates, step.state = wrap(step.updates, shards.updates), wrap(step.state, shards.state)
-        _replace(grads[0], binding.grads, step.updates)
-        _replace(state[0], binding.slots, step.state)
+        binding.grads.put(grads[0], step.updates)
+        binding.slots.put(state[0], step.state)
 
 
 def _check_idle(stages: Sequence[Stage], param_readers: dict[int, str], hyper: list[dict[str, Scalar]]) -> None:
@@ -78,8 +78,3 @@ def _check_idle(stages: Sequence[Stage], param_readers: dict[int, str], hyper: l
         value = hyper[position].get(stage.idle_at_zero or "") if isinstance(stage, Elementwise) else None
         if isinstance(value, Tensor) or value != 0:
             raise missing_params(stage.name, path)
-
-
-def _replace(leaves: list[Any], positions: list[int], values: list[Any]) -> None:
-    for position, value in zip(positions, values, strict=True):
-        leaves[position] = value

@@ -22,13 +22,14 @@ _FASTEST_FIRST = ("cute", "triton")
 
 def engine_for(step: Step, binding: "Binding") -> Engine:
     kernels = kernels_for(step.plan.device) if step.plan.active and not step.differentiated else None
-    if kernels is None or not binding.programs.get("one device", lambda: _on_one_device(step)):
+    if kernels is None or not binding.on_one_device:
         return EagerEngine(step)
-    from .fused.engine import FusedEngine
+    if step.plain:
+        from .fused.engine import FusedEngine
+
+        return FusedEngine(step, kernels, binding.programs)
     from .fused.ensemble import EnsembleEngine, suits_ensemble
 
-    if step.plain:
-        return FusedEngine(step, kernels, binding.programs)
     return EnsembleEngine(step, kernels, binding.programs) if suits_ensemble(step) else EagerEngine(step)
 
 
@@ -57,10 +58,6 @@ def backend_report(device: torch.device | str | None = None) -> list[str]:
     faster = _FASTEST_FIRST[: _FASTEST_FIRST.index(kernels.name)] if kernels else _FASTEST_FIRST
     forced = f"the backend is forced to {current_backend()}"
     return [backend(device), *(f"not {x}: {_missing(x, device) or _fault(x, device) or forced}" for x in faster)]
-
-
-def _on_one_device(step: Step) -> bool:
-    return all(leaf.device == step.plan.device for leaf in step.plan.leaves)
 
 
 def _resolved(device: torch.device | str | None) -> torch.device:

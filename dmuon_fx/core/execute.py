@@ -60,7 +60,7 @@ def execute(step: Step, engine: Engine) -> None:
     # Bookkeeping comes last, so that the host does it while the device works.
     for slots, record in records:
         if slots:
-            step.store_all(slots, torch.cat(list(record)))
+            step.store_all(slots, record)
     if not step.in_place:
         for leaf in plan.frozen:
             step.updates[leaf.index] = torch.zeros_like(step.update_of(leaf), dtype=leaf.work_dtype)

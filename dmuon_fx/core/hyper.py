@@ -1,7 +1,7 @@
 """Hyperparameters: numbers, live 0-d tensors, or functions of the step."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import TypeAlias
@@ -55,6 +55,18 @@ def resolve(name: str, value: Hyper, count: Tensor) -> Scalar:
         value = check_hyper(f"the schedule for {name}", value(count))
     assert not callable(value)
     return value.reshape(()) if isinstance(value, Tensor) and value.ndim and value.numel() == 1 else value
+
+
+def resolve_all(by_stage: Iterable[Mapping[str, Hyper]], count: Tensor) -> list[dict[str, Scalar]]:
+    """A schedule that several stages share is evaluated once."""
+    known: dict[int, Scalar] = {}
+
+    def once(name: str, value: Hyper) -> Scalar:
+        if id(value) not in known:
+            known[id(value)] = resolve(name, value, count)
+        return known[id(value)]
+
+    return [{name: x if type(x) is float else once(name, x) for name, x in hyper.items()} for hyper in by_stage]
 
 
 def as_tensor(value: Scalar, dtype: torch.dtype, device: torch.device) -> Tensor:

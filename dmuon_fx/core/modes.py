@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -21,7 +22,7 @@ def is_plain(tensors: Iterable[object]) -> bool:
     """Whether work on `tensors` may bypass torch's dispatcher without anything being lost."""
     if is_traced() or is_transformed() or forward_ad._current_level >= 0:
         return False
-    return not (torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in tensors))
+    return not (torch.is_grad_enabled() and any(map(getattr, tensors, repeat("requires_grad"), repeat(False))))
 
 
 def is_only_batched(tensors: Iterable[object]) -> bool:

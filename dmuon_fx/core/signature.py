@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
+from ..kernels.selection import Selection
 from ..sharding import dtensor
 from ..sharding.team import world
 from .modes import is_transformed
@@ -15,40 +16,53 @@ _ORDINARY = {Tensor, torch.nn.Parameter, type(None)}
 
 
 class Signature:
-    """Once sealed, equals a new one whose leaves have the same shapes, strides, dtypes, devices and placements."""
+    """Once sealed, equals a new one whose leaves have the same shapes, strides, dtypes, devices and placements.
+
+    A new one costs nothing: the sealed one knows what there is to look at.
+    """
 
     def __init__(self, values: Sequence[Any]) -> None:
-        kinds = set(map(type, values))
-        self.has_gaps = type(None) in kinds
-        self._tensors: Sequence[Tensor] = ()
-        self._guards: TensorGuards | None = None
-        self._placed: Any = None
-        if any(hasattr(kind, "_spec") for kind in kinds):
-            self._placed = (world(), [getattr(x, "_spec", None) for x in values])  # meshes outlive a process group
-            values = dtensor.unwrap(values)
-            kinds = set(map(type, values))
-        if kinds <= _ORDINARY and not is_transformed():  # compared in C++, at a fifth of the cost
-            self._tensors = [x for x in values if x is not None] if self.has_gaps else values
-            self._described: Any = [x is None for x in values] if self.has_gaps else len(values)
-        else:
-            self._described = tuple(map(_describe, values))
+        self._values = values
 
     def seal(self) -> None:
         """Lets go of the tensors, which must be strided."""
-        if self._tensors:
-            self._guards = TensorGuards(*self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self._tensors = ()
+        values, self._values = self._values, ()
+        self._length = len(values)
+        self._placed = _placements(values) if dtensor.any_dtensor(values) else None
+        values = dtensor.unwrap(values)
+        self._guards: TensorGuards | None = None
+        if set(map(type, values)) <= _ORDINARY and not is_transformed():  # compared in C++, at a fifth of the cost
+            self._gaps = Selection(i for i, x in enumerate(values) if x is None)
+            self._tensors = Selection(i for i, x in enumerate(values) if x is not None)
+            tensors = self._tensors.take(values)
+            self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        else:
+            self._described = _describe(values)
 
     def __eq__(self, new: Any) -> bool:
-        return (
-            isinstance(new, Signature)
-            and self._placed == new._placed
-            and self._described == new._described
-            and (self._guards is None or self._guards.check(*new._tensors))
-        )
+        if not isinstance(new, Signature) or len(values := new._values) != self._length:
+            return False
+        if self._placed:
+            if self._placed != _placements(values):
+                return False
+            values = dtensor.unwrap(values)
+        if self._guards is None:
+            return self._described == _describe(values)
+        if self._gaps.positions:
+            if any(x is not None for x in self._gaps.take(values)):
+                return False
+            values = self._tensors.take(values)
+        return not is_transformed() and self._guards.check(*values)
 
 
-def _describe(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return type(value)
-    return value.shape, value.dtype, value.device, value.stride() if value.layout == torch.strided else value.layout
+def _placements(values: Sequence[Any]) -> tuple[Any, list[dtensor.Spec]]:
+    return world(), dtensor.specs_of(values)  # meshes outlive a process group
+
+
+def _describe(values: Sequence[Any]) -> tuple[bool, list[Any]]:
+    return is_transformed(), [
+        (type(x), x.shape, x.dtype, x.device, x.stride() if x.layout == torch.strided else x.layout)
+        if isinstance(x, Tensor)
+        else type(x)
+        for x in values
+    ]

@@ -64,21 +64,26 @@ class Step:
         else:
             self.state[slot] = value
 
-    def store_all(self, slots: Sequence[int], values: Tensor) -> None:
-        """An entry of `values` for each 0-d slot, whether or not the step counts."""
-        dtype = self.state[slots[0]].dtype
-        if self.plain and not self.in_place:  # a compiled step would have to copy each one that is not aligned
-            values = values.new_empty_strided(values.shape, (4,), dtype=dtype).copy_(values)
-        self.store_parts(slots, cast(values, dtype).unbind())
+    def store_all(self, slots: Sequence[int], vectors: Sequence[Tensor]) -> None:
+        """An entry of `vectors`, end to end, for each 0-d slot, whether or not the step counts."""
+        if not self.plain:
+            return self.store_parts(slots, cast(torch.cat(list(vectors)), self.state[slots[0]].dtype).unbind())
+        if not self.in_place:
+            for slot in slots:
+                self.state[slot] = torch.empty_like(self.state[slot])
+        self._overwrite(slots, [entry for vector in vectors for entry in vector.unbind()])
 
-    def store_parts(self, slots: Sequence[int], new: tuple[Tensor, ...]) -> None:
+    def store_parts(self, slots: Sequence[int], new: Sequence[Tensor]) -> None:
         """A tensor for each slot, whether or not the step counts."""
         if self.in_place and self.plain:
-            self.wrote = True
-            torch._foreach_copy_([self.state[slot] for slot in slots], new)
+            self._overwrite(slots, new)
         else:
             for slot, value in zip(slots, new, strict=True):
                 self.store(slot, value, gated=False)
+
+    def _overwrite(self, slots: Sequence[int], new: Sequence[Tensor]) -> None:
+        self.wrote |= self.in_place
+        torch._foreach_copy_([self.state[slot] for slot in slots], list(new))
 
     def add_to(self, counter: int, amount: Tensor | int) -> None:
         if self.in_place:

@@ -1,14 +1,17 @@
 """Pytrees as flat lists of named leaves."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import count
 from typing import Any, TypeAlias
 
 import optree
 import torch
 from torch import Tensor
 
+from ..kernels.selection import Selection
 from ..sharding.dtensor import layout_of, on_same_mesh, spec_of, spell
 from ..sharding.layout import Layout
 from .modes import is_plain
@@ -19,7 +22,7 @@ PyTree: TypeAlias = Any
 _WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-_structures: Recent[optree.PyTreeSpec] = Recent(32)
+_structures: Recent[tuple[optree.PyTreeSpec, Selection]] = Recent(32)
 
 
 @dataclass(frozen=True)
@@ -58,20 +61,43 @@ def work_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def flatten(tree: PyTree) -> tuple[list[Any], optree.PyTreeSpec]:
     # Most of optree's time goes into asking whether each tensor is a container, which a known structure spares it.
-    if (outline := _outline(tree)) is None:
+    leaves: list[Any] = []
+    if type(tree) is not dict or (outline := _outline(tree, leaves)) is None:
         return optree.tree_flatten(tree, none_is_leaf=True)
-    spec = _structures.get(outline, lambda: optree.tree_structure(tree, none_is_leaf=True))
-    return spec.flatten_up_to(tree), spec
+    spec, order = _structures.get(outline, lambda: _structure(tree))
+    return list(order.take(leaves)), spec
 
 
-def _outline(tree: PyTree) -> list[Any] | None:
-    """The keys at each level of nested dicts of tensors, or None for any other tree."""
-    if type(tree) is not dict:
-        return None
-    if all(issubclass(kind, Tensor) for kind in set(map(type, tree.values()))):
+def _outline(tree: dict[Any, Any], leaves: list[Any]) -> list[Any] | None:
+    """The keys at each level of nested dicts of tensors, or None for any other tree. Adds the leaves as they come."""
+    if all(map(_is_leaf, set(map(type, tree.values())))):
+        leaves += tree.values()
         return list(tree)
-    inner = [() if value is None or isinstance(value, Tensor) else _outline(value) for value in tree.values()]
-    return None if None in inner else [list(tree), inner]
+    inner: list[Any] = []
+    for value in tree.values():
+        if value is None or isinstance(value, Tensor):
+            leaves.append(value)
+            inner.append(None)
+        elif type(value) is dict and (outline := _outline(value, leaves)) is not None:
+            inner.append(outline)
+        else:
+            return None
+    return [list(tree), inner]
+
+
+@cache
+def _is_leaf(kind: type) -> bool:
+    return issubclass(kind, Tensor | None)
+
+
+def _structure(tree: dict[Any, Any]) -> tuple[optree.PyTreeSpec, Selection]:
+    """With what takes the leaves from the dicts' own order to optree's."""
+
+    def numbered(node: Any, numbers: Iterator[int]) -> Any:
+        return {key: numbered(value, numbers) for key, value in node.items()} if type(node) is dict else next(numbers)
+
+    order, spec = optree.tree_flatten(numbered(tree, count()), none_is_leaf=True)
+    return spec, Selection(order)
 
 
 def leaf_paths(spec: optree.PyTreeSpec) -> list[str]:

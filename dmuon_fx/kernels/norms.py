@@ -27,7 +27,7 @@ def squared_norms(block_sums, starts, out):
 
 
 class SquaredNorms:
-    """Adds to a program the launches for its operands, which are dense and given as `{place: (size, dtype)}`."""
+    """Adds to a program the launches for dense tensors, given as `{operand: (size, dtype)}`."""
 
     def __init__(self, program: Program, tensors: Mapping[int, tuple[int, torch.dtype]], length: int) -> None:
         self.program = program
@@ -39,7 +39,7 @@ class SquaredNorms:
         rows: list[Row] = []
         for place, (size, dtype) in tensors.items():
             row = Row.flat(size, BLOCK)
-            row.sum_squares(Address(ARENA, sums + 8 * starts[place]), row.load(program.operand(len(rows)), dtype))
+            row.sum_squares(Address(ARENA, sums + 8 * starts[place]), row.load(program.operand(place), dtype))
             rows.append(row)
         program.add_rows(rows, LAST)
         on_device = torch.tensor(starts, dtype=torch.int32, device=program.kernels.device)
@@ -51,5 +51,5 @@ class SquaredNorms:
         program.launches.append((LAST, total))
 
     def squares(self, arena: Tensor) -> Tensor:
-        """The result of a run, by place. Places without a tensor are zero."""
+        """The result of a run, by operand. It is zero for those that were not given."""
         return arena.view(torch.float64)[: self._length]

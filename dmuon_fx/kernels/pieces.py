@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .normalize import find_scales
 from .program import Program
 from .replay import LAST
 from .rows import ARENA, BLOCK, Address, Row
@@ -30,6 +29,8 @@ class Outgoing(NamedTuple):
 
 def add_pieces(program: Program, pieces: Sequence[Outgoing]) -> None:
     """Writes each piece with one scale, in one pass over its source."""
+    from .normalize import find_scales  # needs Triton, which the rest of this file does not
+
     if not pieces:
         return
     blocks = [piece.row.blocks for piece in pieces]

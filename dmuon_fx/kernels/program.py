@@ -1,44 +1,88 @@
 """A fixed list of launches that can be run again on other tensors.
 
 All scratch is one allocation, the arena, taken for the length of a run. The launches find everything else through a
-table of addresses at its end, so a CUDA graph of them stays valid for as long as the arena lands in the same place.
+table of addresses, so a CUDA graph of them stays valid for as long as the arena lands in the same place.
 """
 
-import threading
+import struct
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .product import Kernels, Launch
-from .replay import Lane, Replayer
-from .rows import ARENA, FIRST_OPERAND, Address, Row, kernel_from
+from .replay import Lane, Replayer, queue_of, turn
+from .rows import FIRST_OPERAND, Address, Row, kernel_from
+from .selection import Selection
 
 ALIGNMENT = 256
 _WARPS = 8
-# An arena this small stays with its thread and stream: among small allocations, it would seldom land in one place.
+# An arena this small stays with its queue: among small allocations, it would seldom land in one place.
 _KEPT_BYTES = 4 << 20
+_MOST_QUEUES = 8
 
 
 def aligned_size(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
+class _Recipe(NamedTuple):
+    """How a run's arguments become its table."""
+
+    pools: list[tuple[int, Selection]]
+    arguments: struct.Struct
+    """A pointer for each base of an address, then each number's value."""
+    bases: np.ndarray
+    offsets: np.ndarray
+    arrays: np.ndarray
+    passes: np.ndarray
+
+
+class _Queue:
+    """What a program keeps for runs that follow each other on the device."""
+
+    def __init__(self, entries: int, numbers: int, scratch: int, device: torch.device) -> None:
+        with torch.inference_mode(False):  # or a later step outside that mode could not write these
+            self.table = torch.empty(entries + (numbers + 1) // 2, dtype=torch.int64, device=device)
+            self.arena = torch.empty(scratch, dtype=torch.uint8, device=device) if scratch <= _KEPT_BYTES else None
+        self.arguments = b""
+        """Those that the table was last written for."""
+        self.aligned: tuple[bool, ...] = ()
+        self.replayer = Replayer(device)
+
+
 class Program:
-    """The first `numbers` operands of a run are 0-d float32 tensors or floats; the others are tensors."""
+    """A run takes lists of tensors, its pools, and `numbers` values that are floats or 0-d float32 tensors."""
+
+    _queue: _Queue
+    """That of the run under way."""
 
     def __init__(self, kernels: Kernels, numbers: int = 0) -> None:
         self.kernels = kernels
+        self._device_index = kernels.device.index if kernels.device.type == "cuda" else -1
         self.scratch = 0
         self.launches: list[tuple[Lane, Launch]] = []
         self._numbers = numbers
+        self._operands: dict[tuple[int, int], int] = {}
         self._entries: list[Address] = []
         self._arrays: list[list[int]] = []  # for each pass, the entries that decide whether it can use vectors
-        self._aligned: tuple[bool, ...] = ()
-        self._kept: tuple[object, Tensor] | None = None
-        self._replayer = Replayer(kernels.device)
+        self._compilers: list[Callable[[], None]] = []
+        self._compiled: set[tuple[bool, ...]] = set()
+        self._queues: dict[object, _Queue] = {}
+
+    def operand(self, index: int, offset: int = 0, pool: int = 0) -> Address:
+        base = FIRST_OPERAND + self._numbers + self._operands.setdefault((pool, index), len(self._operands))
+        return Address(base, offset)
+
+    def number(self, index: int) -> Address:
+        return Address(FIRST_OPERAND + index)
+
+    def used(self, pool: int) -> Selection:
+        return Selection(sorted(index for own, index in self._operands if own == pool))
 
     def reserve(self, size: int) -> int:
         self.scratch += aligned_size(size)
@@ -64,66 +108,76 @@ class Program:
         on_device, kernel = torch.from_numpy(block_rows).to(self.kernels.device), kernel_from(source)
         self._entries += [Address(0)] * (len(self._entries) % 2)  # Triton compiles anew for an unaligned table
 
-        def launch(arena: Tensor) -> None:
-            table = arena.view(torch.int64)[self.scratch // 8 + start :]
-            aligned = whole_vectors and self._aligned[number]
-            kernel[(blocks,)](table, on_device, aligned, num_warps=_WARPS, enable_fp_fusion=False)
+        def launch(arena: Tensor | None, warmup: bool = False) -> None:
+            table, aligned = self._queue.table[start:], whole_vectors and self._queue.aligned[number]
+            kernel.run(
+                table, on_device, aligned, grid=(blocks,), warmup=warmup, num_warps=_WARPS, enable_fp_fusion=False
+            )
 
+        self._compilers.append(partial(launch, None, warmup=True))
         return launch
 
-    @cached_property
-    def _table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        bases, offsets = np.array(self._entries, dtype=np.int64).reshape(-1, 2).T.copy()
-        arrays = np.array([entry for entries in self._arrays for entry in entries], dtype=np.int64)
-        return bases, offsets, arrays, np.cumsum([0, *map(len, self._arrays)])[:-1]
-
     def run(
-        self, tensors: Sequence[Tensor], numbers: Sequence[Tensor | float] = (), ready: Callable[[], None] | None = None
+        self,
+        pools: Sequence[Sequence[Tensor]],
+        numbers: Sequence[Tensor | float] = (),
+        ready: Callable[[], None] | None = None,
     ) -> Tensor:
-        """Returns the arena, good until the next run. `ready` is called after allocating and before launching."""
-        device = self.kernels.device
-        bases, offsets, arrays, passes = self._table
-        size = aligned_size(8 * len(bases) + 4 * self._numbers + 1)
-        arena = self._arena(self.scratch + size)
-        upload = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
-        host = upload.numpy()
-        table, floats = host[: 8 * len(bases)].view(np.int64), host[8 * len(bases) :].view(np.float32)
-
-        pointers = [0, arena.data_ptr()]
-        first_float = pointers[ARENA] + self.scratch + table.nbytes
-        floats[: self._numbers] = [x if isinstance(x, float) else 0.0 for x in numbers]
-        pointers += [first_float + 4 * i if isinstance(x, float) else x.data_ptr() for i, x in enumerate(numbers)]
-        pointers += map(Tensor.data_ptr, tensors)
-        np.add(np.array(pointers, dtype=np.int64)[bases], offsets, out=table)
-        aligned = tuple((np.bitwise_or.reduceat(table[arrays], passes) % 16 == 0).tolist())
-
-        if ready:
-            ready()
-        with self._replayer.exclusive():
-            self._aligned = aligned
-            arena[self.scratch :].copy_(upload, non_blocking=True)
-            self._replayer.run(self.launches, arena, aligned, upload)
+        """Returns the arena, good until the next run. `ready` is called when all that is left is to launch."""
+        device, recipe = self.kernels.device, self._recipe
+        with turn, torch.cuda.device(self._device_index):
+            queue = self._queue = self._current_queue()
+            arena = torch.empty(self.scratch, dtype=torch.uint8, device=device) if queue.arena is None else queue.arena
+            first_float = queue.table.data_ptr() + 8 * len(self._entries)
+            arguments = recipe.arguments.pack(
+                0,
+                arena.data_ptr(),
+                *[first_float + 4 * i if isinstance(x, float) else x.data_ptr() for i, x in enumerate(numbers)],
+                *map(Tensor.data_ptr, chain(*[used.take(pools[pool]) for pool, used in recipe.pools])),
+                *[x if isinstance(x, float) else 0.0 for x in numbers],
+            )
+            upload = None if arguments == queue.arguments else self._upload(queue, arguments)
+            if queue.aligned not in self._compiled:
+                for compile in self._compilers:
+                    compile()
+                self._compiled.add(queue.aligned)
+            if ready:
+                ready()
+            queue.replayer.run(self.launches, arena, queue.aligned, upload)
         return arena
 
-    def _arena(self, size: int) -> Tensor:
-        device = self.kernels.device
-        if size > _KEPT_BYTES or device.type != "cuda" or torch.cuda.is_current_stream_capturing():
-            return torch.empty(size, dtype=torch.uint8, device=device)
-        user = (threading.get_ident(), torch._C._cuda_getCurrentRawStream(device.index))
-        kept = self._kept
-        if kept is None or kept[0] != user:
-            with torch.inference_mode(False):  # or a later step outside that mode could not write it
-                kept = self._kept = (user, torch.empty(size, dtype=torch.uint8, device=device))
-        return kept[1]
+    def floats(self) -> Tensor:
+        """For a launch: the numbers that were given as floats."""
+        return self._queue.table[len(self._entries) :].view(torch.float32)[: self._numbers]
 
-    def floats(self, arena: Tensor) -> Tensor:
-        """The numbers of a run that were given as floats."""
-        first = self.scratch // 4 + 2 * len(self._entries)
-        return arena.view(torch.float32)[first : first + self._numbers]
+    @cached_property
+    def _recipe(self) -> _Recipe:
+        fixed = FIRST_OPERAND + self._numbers
+        pools = [(pool, self.used(pool)) for pool in sorted({pool for pool, _ in self._operands})]
+        in_pool_order = [*range(fixed), *(fixed + self._operands[key] for key in sorted(self._operands))]
+        arguments = struct.Struct(f"{len(in_pool_order)}P{self._numbers}d")
+        bases, offsets = np.array(self._entries, dtype=np.int64).reshape(-1, 2).T.copy()
+        arrays = np.array([entry for entries in self._arrays for entry in entries], dtype=np.int64)
+        passes = np.cumsum([0, *map(len, self._arrays)])[:-1]
+        return _Recipe(pools, arguments, np.argsort(in_pool_order)[bases], offsets, arrays, passes)
 
-    def operand(self, index: int, offset: int = 0) -> Address:
-        """Into the `index`th of a run's tensors."""
-        return Address(FIRST_OPERAND + self._numbers + index, offset)
+    def _current_queue(self) -> _Queue:
+        name = queue_of(self.kernels.device)
+        if (queue := self._queues.get(name)) is None:
+            queue = _Queue(len(self._entries), self._numbers, self.scratch, self.kernels.device)
+            if name is not None:
+                self._queues = dict([*self._queues.items(), (name, queue)][-_MOST_QUEUES:])
+        return queue
 
-    def number(self, index: int) -> Address:
-        return Address(FIRST_OPERAND + index)
+    def _upload(self, queue: _Queue, arguments: bytes) -> Tensor:
+        _, _, bases, offsets, arrays, passes = self._recipe
+        upload = torch.empty(queue.table.shape, dtype=torch.int64, device="cpu", pin_memory=queue.table.is_cuda)
+        host, words = upload.numpy(), np.frombuffer(arguments, np.int64)
+        table, floats = host[: len(bases)], host[len(bases) :].view(np.float32)
+        np.add(words.take(bases), offsets, out=table)
+        floats[: self._numbers] = words[len(words) - self._numbers :].view(np.float64)
+        aligned = tuple((np.bitwise_or.reduceat(table.take(arrays), passes) % 16 == 0).tolist())
+        queue.arguments = b""  # in case of an interrupt
+        queue.table.copy_(upload, non_blocking=True)
+        queue.aligned, queue.arguments = aligned, arguments
+        return upload

@@ -1,11 +1,10 @@
 """Runs launches on several streams, and replays them as a CUDA graph when they come round again."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Sequence
 from functools import cache
 from itertools import groupby
 from operator import itemgetter
-from threading import Lock
+from threading import Lock, get_ident
 from typing import NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from .product import Launch
 _MOST_GRAPHS = 8
 
 # The side streams are shared, and must not get one thread's launches while another captures them.
-_turn = Lock()
+turn = Lock()
 
 # A caller's own graph reads these uploads and tables whenever it is replayed, and may outlive any of our objects.
 _captured: list[object] = []
@@ -38,17 +37,21 @@ def _stream(device: torch.device, lane: Lane) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-lane.urgent)
 
 
+def queue_of(device: torch.device) -> Hashable:
+    """Equal for runs that are sure to follow each other. None in a caller's capture, which may replay at any time."""
+    if device.type != "cuda":
+        return get_ident()
+    if torch.cuda.is_current_stream_capturing():
+        return None
+    return get_ident(), torch._C._cuda_getCurrentRawStream(device.index)
+
+
 class Replayer:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph | None] = {}
 
-    @contextmanager
-    def exclusive(self) -> Iterator[None]:
-        with _turn, torch.cuda.device(self.device if self.device.type == "cuda" else -1):
-            yield
-
-    def run(self, launches: Sequence[tuple[Lane, Launch]], arena: Tensor, variant: Hashable, upload: Tensor) -> None:
+    def run(self, launches: Sequence[tuple[Lane, Launch]], arena: Tensor, variant: Hashable, upload: object) -> None:
         if self.device.type != "cuda":  # Triton's interpreter
             for _, launch in sorted(launches, key=lambda entry: entry[0] == LAST):
                 launch(arena)

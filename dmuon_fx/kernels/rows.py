@@ -11,10 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import triton
-import triton.language as tl
 
-from . import pass_library, wire_library
 from .formula import Formula, Value
 from .operations import expression
 
@@ -122,13 +119,14 @@ class Row:
     def scatter(self, buffer: Address, lookup: Address, starts: Address, vector: int, value: str) -> None:
         self._writes.append(f"wire.scatter({self._several(buffer, lookup, starts)}, row, span, {value}, {vector})")
 
+    def statements(self) -> list[str]:
+        return [*(f"{name} = {value}" for value, name in self._reads.items()), *self._steps, *self._writes]
+
     def source(self) -> str:
         body = [
             f"row = table + {len(self.entries)} * tl.load(block_rows + tl.program_id(0))",
             f"span = lib.{self._span}(row, {self.block}, ALIGNED)",
-            *(f"{name} = {value}" for value, name in self._reads.items()),
-            *self._steps,
-            *self._writes,
+            *self.statements(),
         ]
         return "\n    ".join(["def elementwise_pass(table, block_rows, ALIGNED: tl.constexpr):", *body]) + "\n"
 
@@ -156,6 +154,11 @@ def _spell(dtype: torch.dtype) -> str:
 
 @cache
 def kernel_from(source: str) -> Any:
+    import triton  # only now, since the CPU's compiled passes are written with rows too
+    import triton.language as tl
+
+    from . import pass_library, wire_library
+
     # Triton reads a function's source through `inspect`, which asks `linecache`.
     name = f"<dmuon_fx pass {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)

@@ -7,7 +7,7 @@ is imported only once one has been seen.
 import copy
 import math
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, repeat
 from operator import mul
 from typing import Any, TypeAlias
 
@@ -27,6 +27,10 @@ def any_dtensor(values: Sequence[Any]) -> bool:
 
 def spec_of(value: Any) -> Spec:
     return getattr(value, "_spec", None)
+
+
+def specs_of(values: Sequence[Any]) -> list[Spec]:
+    return list(map(getattr, values, repeat("_spec"), repeat(None)))
 
 
 def spell(spec: Spec) -> str:
@@ -50,9 +54,7 @@ def with_dtype(spec: Spec, dtype: torch.dtype) -> Spec:
 
 def unwrap(values: Sequence[Any]) -> list[Any]:
     """Each DTensor's local tensor, and other values as they are."""
-    if not any_dtensor(values):
-        return list(values)
-    shards = [getattr(value, "_local_tensor", value) for value in values]
+    shards: list[Any] = list(map(getattr, values, repeat("_local_tensor"), values))
     if any(hasattr(kind, "wait") for kind in set(map(type, shards))):  # the result of a collective in flight
         shards = [shard.wait() if hasattr(shard, "wait") else shard for shard in shards]
     return shards

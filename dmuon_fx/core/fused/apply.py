@@ -10,7 +10,10 @@ from ...kernels.product import Kernels
 from ...kernels.program import Program
 from ...kernels.replay import LAST
 from ...kernels.rows import Row
-from .operands import Blank, Stack, is_dense, memory_order
+from .operands import is_dense, memory_order
+from .outputs import Blank, Outputs
+
+_PARAM, _UPDATE, _OUTPUT = range(3)
 
 
 def can_add(params: Sequence[Tensor], updates: Sequence[Tensor]) -> bool:
@@ -27,30 +30,22 @@ def can_add(params: Sequence[Tensor], updates: Sequence[Tensor]) -> bool:
 class Addition:
     def __init__(self, kernels: Kernels, params: Sequence[Tensor], updates: Sequence[Tensor], in_place: bool) -> None:
         self._program = program = Program(kernels)
-        self._stacks: dict[Blank, tuple[int, Stack]] = {}
-        rows, count = [], len(params)
+        self._outputs, self._in_place = Outputs(kernels.device), in_place
+        rows = []
         for i, (p, u) in enumerate(zip(params, updates, strict=True)):
-            target = program.operand(i)
+            target = old = program.operand(i, pool=_PARAM)
             if not in_place:
-                blank = Blank(p.shape, memory_order(p), p.dtype)
-                number, stack = self._stacks.setdefault(blank, (len(self._stacks), Stack(blank)))
-                target = program.operand(2 * count + number, stack.offset(i))
-            row = Row.flat(p.numel())
-            row.store(
-                target,
-                p.dtype,
-                f"{row.load(program.operand(i), p.dtype)} + {row.load(program.operand(count + i), u.dtype)}",
-            )
-            rows.append(row)
+                place = self._outputs.place(_PARAM, i, Blank(p.shape, memory_order(p), p.dtype))
+                target = program.operand(*place, pool=_OUTPUT)
+            rows.append(row := Row.flat(p.numel()))
+            total = f"{row.load(old, p.dtype)} + {row.load(program.operand(i, pool=_UPDATE), u.dtype)}"
+            row.store(target, p.dtype, total)
         program.add_rows(rows, LAST)
 
     def __call__(self, params: Sequence[Tensor], updates: Sequence[Tensor]) -> list[Tensor]:
-        results = list(params)
-        outputs = [stack.allocate(self._program.kernels.device) for _, stack in self._stacks.values()]
-        self._program.run([*params, *updates, *outputs])
-        for number, stack in self._stacks.values():
-            for i, result in zip(stack.places, outputs[number].unbind(), strict=True):
-                results[i] = result
-        if not outputs:
+        allocations = self._outputs.allocate()
+        self._program.run((params, updates, allocations))
+        self._outputs.deliver(allocations, {_PARAM: (results := list(params))})
+        if self._in_place:
             increment_version(params)
         return results

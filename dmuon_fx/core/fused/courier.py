@@ -1,8 +1,9 @@
 """Serves an exchange's rounds on the kernels: a program each to pack, to compute and to unpack."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from ...kernels.buckets import add_jobs
 from ...kernels.pieces import Outgoing, add_pieces
 from ...kernels.product import Kernels
 from ...kernels.replay import LAST, Lane
-from ...kernels.rows import BLOCK, Address, Row
+from ...kernels.rows import BLOCK, Row
 from ..eager.engine import EagerEngine
 from ..plan import Exchange, Run
 from ..settings import current_workspace_limit
@@ -20,14 +21,9 @@ from ..sharded.rounds import HEADER, Round, rounds_of, wire_dtype
 from ..step import Step
 from .eligibility import obstacle, shared_order
 from .lowering import Lowering
-from .operands import EXTRA, NEW_UPDATE, Blank, Stack, StepProgram
+from .operands import BUFFER, StepProgram, deliver
+from .outputs import Outputs
 from .owner import OwnerProgram
-
-
-def courier_for(step: Step, kernels: Kernels, exchange: Exchange, once: Callable[..., Any]) -> Courier:
-    updates = [step.update_of(run.leaf) for run in exchange.runs]
-    prepared = once(exchange, [(x.dtype, x.stride()) for x in updates], lambda: _Prepared(step, kernels, exchange))
-    return FusedCourier(step, exchange, prepared)
 
 
 class _Programs(NamedTuple):
@@ -39,14 +35,17 @@ class _Programs(NamedTuple):
 
 
 class FusedCourier:
-    def __init__(self, step: Step, exchange: Exchange, prepared: "_Prepared") -> None:
-        self.step, self.prepared = step, prepared
-        self.eager = EagerEngine(step).courier(exchange)
-        self.outputs = [stack.allocate(step.plan.device) for stack in prepared.stacks.values()]
+    def __init__(self, step: Step, exchange: Exchange, prepared: "ExchangePrograms") -> None:
+        self.step, self.exchange, self.prepared = step, exchange, prepared
+        self.allocations = prepared.outputs.allocate()
+
+    @cached_property
+    def eager(self) -> Courier:
+        return EagerEngine(self.step).courier(self.exchange)
 
     def pack(self, round: Round, sent: Tensor) -> None:
         programs = self.prepared.rounds[round]
-        programs.pack.run(self.step, [sent, *self.outputs])
+        programs.pack.launch(self.step, self.allocations, sent)
         if programs.rest:
             self.eager.pack(programs.rest, sent)
 
@@ -58,23 +57,18 @@ class FusedCourier:
 
     def unpack(self, round: Round, returned: Tensor) -> None:
         programs = self.prepared.rounds[round]
-        programs.unpack.run(self.step, [returned, *self.outputs])
+        programs.unpack.launch(self.step, self.allocations, returned)
         if programs.rest:
             self.eager.unpack(programs.rest, returned)
         if round is next(reversed(self.prepared.rounds)):
-            for ((role, _), stack), outputs in zip(self.prepared.stacks.items(), self.outputs, strict=True):
-                results: list[Any] = self.step.updates if role == NEW_UPDATE else self.step.state
-                for index, output in zip(stack.places, outputs.unbind(), strict=True):
-                    results[index] = output
+            deliver(self.prepared.outputs, self.allocations, self.step)
 
 
-class _Prepared:
-    """An exchange's programs. Their extra operands are a round's buffer, and then the stacks of outputs."""
-
+class ExchangePrograms:
     def __init__(self, step: Step, kernels: Kernels, exchange: Exchange) -> None:
         self._kernels = kernels
         self._runs = {run.leaf.index: run for run in exchange.runs if _takes(step, run)}
-        self.stacks: dict[tuple[int, Blank], Stack] = {}
+        self.outputs = Outputs(kernels.device)
         """A leaf may span rounds, so outputs belong to the exchange and not to a program."""
         self.rounds = {round: self._programs(step, round) for round in rounds_of(exchange)}
 
@@ -93,7 +87,7 @@ class _Prepared:
         for leaf, start, numel, _ in round.returned:
             if (offset := offsets.get((leaf, start))) is not None:
                 row = Row.flat(numel, BLOCK)
-                address, header = (target.address(EXTRA, 0, 2 * at) for at in (offset, offset - HEADER))
+                address, header = (target.address(BUFFER, 0, 2 * at) for at in (offset, offset - HEADER))
                 outgoing.append(Outgoing(row, lowerings[leaf].start(row, start), numel, address, header))
             elif any(use.slots for use in self._runs[leaf].before):  # another replica sends, but the state moves on
                 kept.append(Row.flat(numel))
@@ -107,7 +101,7 @@ class _Prepared:
         completed, rows = [lowerings[leaf] for leaf in round.completes], []
         for leaf, start, numel, offset in round.returned:
             rows.append(row := Row.flat(numel))
-            lowerings[leaf].finish(row, start, row.receive(target.address(EXTRA, 0, 2 * offset)))
+            lowerings[leaf].finish(row, start, row.receive(target.address(BUFFER, 0, 2 * offset)))
         for lowering in completed:
             if not lowering.applies:  # an empty shard has no row, but has an update
                 lowering.new_update(0)
@@ -119,16 +113,9 @@ class _Prepared:
     def _lower(self, step: Step, leaves: Sequence[int], whole: bool) -> tuple[StepProgram, dict[int, Lowering]]:
         runs = {leaf: self._runs[leaf] for leaf in leaves}
         uses = [use for run in runs.values() for use in (run.before + run.after if whole else run.before)]
-        target = StepProgram(self._kernels, step, uses)
-
-        def output(role: int, index: int, offset: int, blank: Blank) -> Address:
-            if (role, blank) not in self.stacks:
-                self.stacks[role, blank] = Stack(blank)
-            number = list(self.stacks).index((role, blank))
-            return target.address(EXTRA, 1 + number, offset + self.stacks[role, blank].offset(index))
-
+        target = StepProgram(self._kernels, step, uses, self.outputs)
         orders = {leaf: tuple(range(len(run.leaf.shape))) for leaf, run in runs.items()}
-        return target, {leaf: Lowering(target, step, run, orders[leaf], output) for leaf, run in runs.items()}
+        return target, {leaf: Lowering(target, step, run, orders[leaf]) for leaf, run in runs.items()}
 
 
 def _takes(step: Step, run: Run) -> bool:

@@ -7,7 +7,8 @@ from ...kernels.pieces import column_dimension
 from ...kernels.schedules import Schedule
 from ..plan import Run
 from ..step import Step
-from .operands import Order, is_dense, memory_order
+from .operands import is_dense, memory_order
+from .outputs import Order
 
 _LARGEST_MATRIX = 2**31 - 2**26  # within a padded matrix, offsets are 32-bit
 

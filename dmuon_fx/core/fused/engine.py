@@ -1,6 +1,7 @@
 """Prepares a program for each phase of a plan, once, and runs it."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -13,18 +14,18 @@ from ...kernels.replay import LAST, Lane
 from ..eager.engine import EagerEngine
 from ..lines import Lines
 from ..measure import Verdict, judge
-from ..plan import Exchange, Measure, RowScales, Run, Sweep
+from ..plan import Call, Exchange, Plan, Run, Sweep
 from ..recent import Recent
 from ..settings import current_workspace_limit
 from ..sharded.exchange import Courier
 from ..step import Step
 from ..tree import Leaf
-from .courier import courier_for
+from .courier import ExchangePrograms, FusedCourier
 from .eligibility import obstacle, shared_order
 from .line_squares import LineSquares
 from .lowering import Lowering
 from .operands import StepProgram, Target, is_dense, memory_order
-from .verdict import ReplayedVerdict, can_replay, hyper_values
+from .verdict import ReplayedVerdict
 
 T = TypeVar("T")
 
@@ -33,53 +34,69 @@ class FusedEngine:
     def __init__(self, step: Step, kernels: Kernels, programs: Recent[Any]) -> None:
         self.step, self.kernels = step, kernels
         self._limit = current_workspace_limit()
-        self._prepared: dict[int, Recent[Any]] = programs.get((kernels, step.in_place, self._limit), dict)
+        self._prepared: dict[int, Recent[Any]] = programs.get((kernels, step.in_place, self._limit), _by_part)
 
     def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
-        updates = self._dense_updates(leaves)
-        form = leaves is self.step.plan.active or forms(updates)
-        norms = self._once(leaves, ("norms", form), lambda: self._norms(leaves, updates))
-        return norms.squares(norms.program.run(updates))
+        form = leaves is self.step.plan.active or forms(map(self.step.update_of, leaves))
+        norms, scattered = self._once(leaves, form, lambda: self._norms(leaves))
+        return norms.squares(norms.program.run([self._dense_updates(scattered)]))
 
     def line_squares(self, lines: tuple[Lines, ...]) -> Tensor:
         updates = [self.step.update_of(own.leaf) for own in lines]
         return self._once(lines, forms(updates), lambda: LineSquares(self.kernels, lines, updates))(updates)
 
-    def verdict(self) -> Verdict:
+    def verdict(self, squares: Tensor | None = None) -> Verdict:
         step, plan = self.step, self.step.plan
-        if not can_replay(step):
-            return judge(plan, self.squared_norms(plan.active), step.hyper, differentiated=False)
-        gradients, hyper = self._dense_updates(plan.active), hyper_values(step)
-        replayed = self._once(
-            plan, None, lambda: ReplayedVerdict(plan, self._norms(plan.active, gradients, len(hyper)))
+        if not self._can_replay():
+            squares = self.squared_norms(plan.active) if squares is None else squares
+            return judge(plan, squares, step.hyper, differentiated=False)
+        hyper = [value for phase in plan.raw_measures for value in step.hyper[phase.position].values()]
+        if squares is not None:
+            replayed = self._once(plan, "given", lambda: ReplayedVerdict.of_squares(plan, self.kernels, len(hyper)))
+            return replayed([squares], hyper)
+
+        def prepare() -> tuple[ReplayedVerdict, list[int]]:
+            norms, scattered = self._norms(plan.active, len(hyper))
+            return ReplayedVerdict(plan, norms.program, norms.squares), scattered
+
+        replayed, scattered = self._once(plan, "measured", prepare)
+        return replayed(self._dense_updates(scattered), hyper)
+
+    def _can_replay(self) -> bool:
+        """A user's rule may do anything, and a graph would repeat only what it did once."""
+        return all(
+            phase.stage.replayable and all(isinstance(x, float) for x in self.step.hyper[phase.position].values())
+            for phase in self.step.plan.raw_measures
         )
-        return replayed(gradients, hyper)
 
-    def _norms(self, leaves: tuple[Leaf, ...], updates: Sequence[Tensor], numbers: int = 0) -> SquaredNorms:
-        tensors = {leaf.index: (x.numel(), x.dtype) for leaf, x in zip(leaves, updates, strict=True)}
-        return SquaredNorms(Program(self.kernels, numbers), tensors, len(self.step.plan.leaves))
+    def _norms(self, leaves: tuple[Leaf, ...], numbers: int = 0) -> tuple[SquaredNorms, list[int]]:
+        """With the leaves whose updates must be made dense first."""
+        updates = {leaf.index: self.step.update_of(leaf) for leaf in leaves}
+        tensors = {i: (x.numel(), x.dtype) for i, x in updates.items()}
+        norms = SquaredNorms(Program(self.kernels, numbers), tensors, len(self.step.plan.leaves))
+        return norms, [i for i, x in updates.items() if not is_dense(x, memory_order(x))]
 
-    def _dense_updates(self, leaves: tuple[Leaf, ...]) -> list[Tensor]:
-        updates: list[Any] = [self.step.updates[leaf.index] for leaf in leaves]
-
-        def find_scattered() -> list[int]:
-            return [i for i, update in enumerate(updates) if not is_dense(update, memory_order(update))]
-
-        for i in self._once(leaves, ("scattered", leaves is self.step.plan.active or forms(updates)), find_scattered):
+    def _dense_updates(self, scattered: list[int]) -> list[Any]:
+        updates: list[Any] = list(self.step.updates) if scattered else self.step.updates
+        for i in scattered:
             updates[i] = updates[i].contiguous()
         return updates
 
     def sweep(self, sweep: Sweep) -> None:
-        step = self.step
-        raw = sweep is next(phase for phase in step.plan.phases if not isinstance(phase, (Measure, RowScales)))
-        form = raw or forms([step.update_of(run.leaf) for run in sweep.runs])
-        program, rest = self._once(sweep, form, lambda: self._prepare(sweep.runs))
-        program.run(step)
+        program, rest = self._once(sweep, self._form(sweep), lambda: self._prepare(sweep.runs))
+        program.run(self.step)
         if rest.runs:
-            EagerEngine(step).sweep(rest)
+            EagerEngine(self.step).sweep(rest)
 
     def courier(self, exchange: Exchange) -> Courier:
-        return courier_for(self.step, self.kernels, exchange, self._once)
+        step = self.step
+        programs = self._once(exchange, self._form(exchange), lambda: ExchangePrograms(step, self.kernels, exchange))
+        return FusedCourier(step, exchange, programs)
+
+    def _form(self, phase: Sweep | Exchange) -> object:
+        step = self.step
+        on_gradients = self._once(step.plan.phases, None, lambda: _on_gradients(step.plan))
+        return phase in on_gradients or forms(step.update_of(run.leaf) for run in phase.runs)
 
     def _prepare(self, runs: Sequence[Run]) -> tuple[StepProgram, Sweep]:
         target = StepProgram(self.kernels, self.step, [use for run in runs for use in run.before + run.after])
@@ -104,9 +121,26 @@ class FusedEngine:
 
     def _once(self, part_of_plan: object, form: object, prepare: Callable[[], T]) -> T:
         """The plan outlives what is prepared for it, so its parts can be told by identity."""
-        return self._prepared.setdefault(id(part_of_plan), Recent(4)).get(form, prepare)
+        return self._prepared[id(part_of_plan)].get(form, prepare)
 
 
-def forms(tensors: Sequence[Tensor]) -> list[object]:
+def _on_gradients(plan: Plan) -> set[Sweep | Exchange]:
+    """The phases that take no update from an earlier one."""
+    found, written = set(), set[int]()
+    for phase in plan.phases:
+        if isinstance(phase, Call):
+            written.update(leaf.index for leaf in phase.leaves)
+        elif isinstance(phase, Sweep | Exchange):
+            if written.isdisjoint(own := [run.leaf.index for run in phase.runs]):
+                found.add(phase)
+            written.update(own)
+    return found
+
+
+def _by_part() -> dict[int, Recent[Any]]:
+    return defaultdict(lambda: Recent(4))
+
+
+def forms(tensors: Iterable[Tensor]) -> list[object]:
     """A binding fixes the form of the caller's tensors, but not of what one phase hands to the next."""
     return [(x.dtype, x.stride()) for x in tensors]

@@ -1,6 +1,6 @@
 """A step under vmap on the kernels: one program, with rows for every member, over the tensors that vmap wraps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -16,14 +16,14 @@ from ...kernels.program import Program
 from ...kernels.rows import Address
 from ..eager.engine import EagerEngine
 from ..lines import Lines
-from ..measure import Verdict, judge
 from ..modes import member_count
 from ..plan import Sweep
 from ..recent import Recent
 from ..step import Step
 from ..tree import Leaf
 from .engine import FusedEngine, forms
-from .operands import GATE, PARAM, SCALE, STATE, UPDATE, Blank, Order, StepProgram, is_dense, memory_order
+from .operands import GATE, PARAM, SCALE, STATE, UPDATE, StepProgram, is_dense, memory_order
+from .outputs import Blank, Order
 
 # A program has rows for each leaf of each member, and preparing more than this many would take seconds.
 _MOST_LEAVES = 8192
@@ -49,31 +49,29 @@ class EnsembleEngine(FusedEngine):
 
     def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
         size, width = self._size, len(self.step.plan.leaves)
-        updates = [self._stacked(self.step.update_of(leaf)) for leaf in leaves]
+        updates: list[Any] = [None] * width
+        for leaf in leaves:
+            updates[leaf.index] = self._stacked(self.step.update_of(leaf))
 
         def prepare() -> tuple[SquaredNorms, list[int]]:
-            scattered = [i for i, x in enumerate(updates) if not is_dense(x[0], memory_order(x[0]))]
-            steps = [x[0].nbytes if i in scattered else _stride(x) for i, x in enumerate(updates)]
-            tensors = {
-                member * width + leaf.index: (x.shape[1:].numel(), x.dtype)
-                for member in range(size)
-                for leaf, x in zip(leaves, updates, strict=True)
-            }
-            return SquaredNorms(_Repeating(self.kernels, steps), tensors, size * width), scattered
+            own = {leaf.index: updates[leaf.index] for leaf in leaves}
+            scattered = [i for i, x in own.items() if not is_dense(x[0], memory_order(x[0]))]
+            steps = {i: x[0].nbytes if i in scattered else _stride(x) for i, x in own.items()}
+            tensors = {m * width + i: (x.shape[1:].numel(), x.dtype) for m in range(size) for i, x in own.items()}
+            return SquaredNorms(_Repeating(self.kernels, width, steps), tensors, size * width), scattered
 
         with self._vmap.lower():
-            norms, scattered = self._once(leaves, forms(updates), prepare)
+            norms, scattered = self._once(leaves, forms(updates[leaf.index] for leaf in leaves), prepare)
             for i in scattered:
                 updates[i] = updates[i].contiguous()
-            squares = norms.squares(norms.program.run(updates)).view(size, width)
+            squares = norms.squares(norms.program.run([updates])).view(size, width)
         return _add_batch_dim(squares, 0, self._level)
 
     def line_squares(self, lines: tuple[Lines, ...]) -> Tensor:
         return EagerEngine(self.step).line_squares(lines)
 
-    def verdict(self) -> Verdict:
-        step = self.step
-        return judge(step.plan, self.squared_norms(step.plan.active), step.hyper, differentiated=False)
+    def _can_replay(self) -> bool:
+        return False
 
     def sweep(self, sweep: Sweep) -> None:
         step = self.step
@@ -152,15 +150,15 @@ class _Member:
 
 
 class _Repeating(Program):
-    """After the last operand come the same ones again, for the next member."""
+    """After `width` operands come the same ones again, for the next member."""
 
-    def __init__(self, kernels: Kernels, strides: Sequence[int]) -> None:
+    def __init__(self, kernels: Kernels, width: int, strides: Mapping[int, int]) -> None:
         super().__init__(kernels)
-        self._strides = strides
+        self._width, self._strides = width, strides
 
-    def operand(self, index: int, offset: int = 0) -> Address:
-        member, index = divmod(index, len(self._strides))
-        return super().operand(index, offset + member * self._strides[index])
+    def operand(self, index: int, offset: int = 0, pool: int = 0) -> Address:
+        member, index = divmod(index, self._width)
+        return super().operand(index, offset + member * self._strides[index], pool)
 
 
 def _stride(x: Tensor) -> int:

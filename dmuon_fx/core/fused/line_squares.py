@@ -30,7 +30,7 @@ class LineSquares:
 
     def __call__(self, updates: Sequence[Tensor]) -> Tensor:
         if self._program.launches:
-            squares = self._program.run(updates).view(torch.float64)[: self._length]
+            squares = self._program.run([updates]).view(torch.float64)[: self._length]
         else:
             squares = torch.empty(self._length, dtype=torch.float64, device=self._program.kernels.device)
         for i, own in self._rest:

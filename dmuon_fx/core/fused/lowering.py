@@ -1,37 +1,29 @@
 """Turns a run into table rows: the kernel engine's counterpart of `EagerEngine.start` and `finish`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from ...kernels.buckets import Job
 from ...kernels.rows import Address, Row
 from ...kernels.schedules import Schedule
 from ..matrices import Slab
 from ..plan import ElementwiseUse, Run
 from ..step import Step
-from .operands import GATE, NEW_STATE, NEW_UPDATE, PARAM, SCALE, STATE, UPDATE, Blank, Order, Target, is_dense
+from .operands import GATE, PARAM, SCALE, STATE, UPDATE, Target, is_dense
+from .outputs import Blank, Order
+
+if TYPE_CHECKING:
+    from ...kernels.buckets import Job
 
 
 class Lowering:
-    """One run, whose tensors are all dense in `order`. An `offset` counts elements from the leaf's first.
+    """One run, whose tensors are all dense in `order`. An `offset` counts elements from the leaf's first."""
 
-    New tensors are the target's to allocate, unless `output` gives their addresses.
-    """
-
-    def __init__(
-        self,
-        target: Target,
-        step: Step,
-        run: Run,
-        order: Order,
-        output: Callable[[int, int, int, Blank], Address] | None = None,
-    ) -> None:
+    def __init__(self, target: Target, step: Step, run: Run, order: Order) -> None:
         self.target, self.step, self.run, self.order = target, step, run, order
-        self.output = output or target.address
         self.applies = run.final and step.in_place
         self.result_dtype = torch.float16 if run.narrow else torch.float32
         self.index, self.shape = run.leaf.index, run.leaf.local_shape
@@ -47,7 +39,9 @@ class Lowering:
             self.finish(row, first, self.start(row, first))
             yield row
 
-    def job(self, slab: Slab) -> Job:
+    def job(self, slab: Slab) -> "Job":
+        from ...kernels.buckets import Job  # needs Triton, which the rest of a lowering does not
+
         schedule = self.run.matrix and self.run.matrix.stage.identity
         assert isinstance(schedule, Schedule)
         first, size = slab.start * self.row_size, slab.rows * slab.cols
@@ -88,7 +82,7 @@ class Lowering:
 
     def new_update(self, offset: int) -> Address:
         dtype = self.result_dtype
-        return self.output(NEW_UPDATE, self.index, dtype.itemsize * offset, Blank(self.shape, self.order, dtype))
+        return self.target.address(UPDATE, self.index, dtype.itemsize * offset, Blank(self.shape, self.order, dtype))
 
     def _working(self, uses: Sequence[ElementwiseUse]) -> list[ElementwiseUse]:
         """Without parameters, a stage that reads them is idle: binding refuses any other."""
@@ -119,7 +113,7 @@ class Lowering:
             address = self._at(STATE, slot, offset)
         else:
             blank = Blank(like.shape, self.order if like.ndim else (), like.dtype)
-            address = self.output(NEW_STATE, slot, offset * like.element_size(), blank)
+            address = self.target.address(STATE, slot, offset * like.element_size(), blank)
         row.store(address, like.dtype, self._gated(row, new, old))
 
     def _gated(self, row: Row, taken: str, skipped: str) -> str:

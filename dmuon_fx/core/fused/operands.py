@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -11,13 +11,13 @@ from torch.autograd.graph import increment_version
 from ...kernels.product import Kernels
 from ...kernels.program import Program
 from ...kernels.rows import Address
+from ...kernels.selection import Selection
 from ..hyper import Scalar, as_tensor
 from ..plan import ElementwiseUse
-from ..step import Step
+from ..step import Step, cast
+from .outputs import Blank, Order, Outputs
 
-UPDATE, PARAM, STATE, SCALE, GATE, EXTRA, _STACK, NEW_UPDATE, NEW_STATE = range(9)
-
-Order = tuple[int, ...]
+UPDATE, PARAM, STATE, SCALE, GATE, BUFFER, _OUTPUT = range(7)
 
 
 def memory_order(x: Tensor) -> Order:
@@ -33,31 +33,6 @@ def dense_copy(x: Tensor, order: Order) -> Tensor:
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
 
 
-class Blank(NamedTuple):
-    """A tensor to allocate."""
-
-    shape: torch.Size
-    order: Order
-    dtype: torch.dtype
-
-
-class Stack:
-    """Like outputs, allocated together. They are cut apart only after the launch, while the device is busy."""
-
-    def __init__(self, blank: Blank) -> None:
-        self.blank = blank
-        self.places: dict[int, int] = {}
-        self._strides = torch.empty_permuted(blank.shape, blank.order, device="meta").stride()
-        self._apart = -(-blank.shape.numel() // 8) * 8  # keeps each on a 16-byte boundary
-
-    def offset(self, index: int) -> int:
-        return self.places.setdefault(index, len(self.places)) * self._apart * self.blank.dtype.itemsize
-
-    def allocate(self, device: torch.device) -> Tensor:
-        shape, strides = (len(self.places), *self.blank.shape), (self._apart, *self._strides)
-        return torch.empty_strided(shape, strides, dtype=self.blank.dtype, device=device)
-
-
 class Target(Protocol):
     """What a run is lowered into."""
 
@@ -66,19 +41,22 @@ class Target(Protocol):
 
     def hyper(self, position: int) -> dict[str, Address]: ...
 
-    def address(self, role: int, index: int, offset: int = 0, blank: Blank | None = None) -> Address: ...
+    def address(self, role: int, index: int, offset: int = 0, blank: Blank | None = None) -> Address:
+        """Into the step's tensor or, given a `blank`, into the new one that will take its place."""
 
 
 class StepProgram:
-    """A program whose operands are named by their role in a step."""
+    """A program whose pools are the roles of a step's tensors."""
 
-    def __init__(self, kernels: Kernels, step: Step, uses: Sequence[ElementwiseUse]) -> None:
+    def __init__(
+        self, kernels: Kernels, step: Step, uses: Sequence[ElementwiseUse], outputs: Outputs | None = None
+    ) -> None:
         self._stages = {use.position: use.stage for use in uses}
         names = [(at, name) for at, keywords in self.keywords(step).items() for name in keywords]
         self._numbers = {name: number for number, name in enumerate(names)}
         self.program = Program(kernels, len(names))
-        self._operands: dict[tuple[int, int], int] = {}
-        self._stacks: dict[tuple[int, Blank], tuple[int, Stack]] = {}
+        self._outputs = outputs or Outputs(kernels.device)
+        self._scales: dict[int, int] = {}
         self.relaid: dict[int, Order] = {}
 
     def keywords(self, step: Step) -> dict[int, Mapping[str, Scalar]]:
@@ -92,38 +70,42 @@ class StepProgram:
 
     def address(self, role: int, index: int, offset: int = 0, blank: Blank | None = None) -> Address:
         if blank:
-            if (role, blank) not in self._stacks:
-                self._stacks[role, blank] = (len(self._stacks), Stack(blank))
-            number, stack = self._stacks[role, blank]
-            role, index, offset = _STACK, number, offset + stack.offset(index)
-        return self.program.operand(self._operands.setdefault((role, index), len(self._operands)), offset)
+            number, start = self._outputs.place(role, index, blank)
+            return self.program.operand(number, start + offset, _OUTPUT)
+        if role == SCALE:
+            index = self._scales.setdefault(index, len(self._scales))
+        return self.program.operand(index, offset, role)
 
-    @cached_property
-    def _written(self) -> list[int]:
-        return [i for i, (role, _) in enumerate(self._operands) if role in (PARAM, STATE)]
+    def run(self, step: Step) -> None:
+        allocations = self._outputs.allocate()
+        self.launch(step, allocations)
+        deliver(self._outputs, allocations, step)
 
-    def run(self, step: Step, extra: Sequence[Tensor] = ()) -> None:
+    def launch(self, step: Step, allocations: Sequence[Tensor], buffer: Tensor | None = None) -> None:
+        """For a program that shares its outputs with others."""
         if not self.program.launches:
             return
-        device = self.program.kernels.device
-        keywords = self.keywords(step)
+        device, keywords = self.program.kernels.device, self.keywords(step)
         numbers = [keywords[at][name] for at, name in self._numbers]
         numbers = [x if isinstance(x, float) else as_tensor(x, torch.float32, device) for x in numbers]
-        updates = list(step.updates)
+        updates = list(step.updates) if self.relaid else step.updates
         for index, order in self.relaid.items():
             updates[index] = dense_copy(step.update_of(step.plan.leaves[index]), order)
-        scales = {at: scale.double().contiguous() for at, scale in step.scales.items()}
-        stacks = [stack.allocate(device) for _, stack in self._stacks.values()]
-        pools: Any = (updates, step.params, step.state, scales, (step.finite, step.live), extra, stacks)
-        tensors = [pools[role][index] for role, index in self._operands]
+        scales = [cast(step.scales[at], torch.float64).contiguous() for at in self._scales]
+        pools: Any = (updates, step.params, step.state, scales, (step.finite, step.live), (buffer,), allocations)
 
         def begin_writing() -> None:
             step.wrote |= step.in_place
 
-        self.program.run(tensors, numbers, begin_writing)
-        for (role, _), (number, stack) in self._stacks.items():
-            results: list[Any] = step.updates if role == NEW_UPDATE else step.state
-            for index, output in zip(stack.places, stacks[number].unbind(), strict=True):
-                results[index] = output
+        self.program.run(pools, numbers, begin_writing)
         if step.in_place:  # so that autograd notices if it still needs the old values
-            increment_version([tensors[i] for i in self._written])
+            for role, written in self._written:
+                increment_version(written.take(pools[role]))
+
+    @cached_property
+    def _written(self) -> list[tuple[int, Selection]]:
+        return [(role, used) for role in (PARAM, STATE) if (used := self.program.used(role)).positions]
+
+
+def deliver(outputs: Outputs, allocations: Sequence[Tensor], step: Step) -> None:
+    outputs.deliver(allocations, {UPDATE: step.updates, STATE: step.state})

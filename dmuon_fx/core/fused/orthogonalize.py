@@ -16,7 +16,7 @@ def orthogonalize_with_kernels(kernels: Kernels, x: Tensor, schedule: Schedule) 
     """`[batch, rows, cols]` in 32 bits or fewer, to the same shape and dtype."""
     x = x.contiguous()
     out = torch.empty_like(x)
-    _program(kernels, x.shape, x.dtype, schedule, current_workspace_limit()).run([x, out])
+    _program(kernels, x.shape, x.dtype, schedule, current_workspace_limit()).run([(x, out)])
     return out
 
 

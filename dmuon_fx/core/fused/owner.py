@@ -24,7 +24,7 @@ class OwnerProgram:
 
     def run(self, received: Tensor, replied: Tensor) -> None:
         if self._grids is not None:
-            self._program.run([received, replied, self._grids])
+            self._program.run([(received, replied, self._grids)])
 
     def _job(self, run: Run, owned: Owned, grids: Grids) -> Job:
         schedule, slab, operand = run.matrix and run.matrix.stage.identity, owned.slab, self._program.operand
