@@ -181,3 +181,11 @@ def test_autograd_notices_that_a_step_wrote_a_parameter(target):
 def test_explain_names_the_leaves_and_stages():
     text = fx.chain(fx.segment_clip(1.0), fx.muon(0.1)).explain({"hidden": torch.ones(4, 8), "bias": torch.ones(4)})
     assert all(word in text for word in ("hidden", "bias", "segment_clip", "newton_schulz", "scale_by_adam"))
+
+
+def test_a_schedule_that_both_branches_share_is_evaluated_once_a_step():
+    calls, params = [], {"weight": torch.ones(3, 4), "bias": torch.ones(3)}
+    scheduled, fixed = fx.muon(lambda step: calls.append(step) or 0.1), fx.muon(0.1)
+    updates = [tx.update(params, tx.init(params), params)[0] for tx in (scheduled, fixed)]
+    torch.testing.assert_close(*updates, rtol=0, atol=0)
+    assert len(calls) == 1

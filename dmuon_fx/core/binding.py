@@ -15,7 +15,7 @@ from .planner import make_plan, with_replicas
 from .recent import Recent
 from .sharded.shards import Shards
 from .signature import Signature
-from .stages import Node
+from .stages import Elementwise, Node
 from .state import check_placements, locate_slots
 from .tree import check_untied, describe, leaf_paths, match
 
@@ -30,8 +30,8 @@ class Binding:
     grads: Selection
     params: Selection
     slots: Selection
-    param_readers: dict[int, str]
-    """The position of each stage that reads parameters, with the path of one leaf where it does."""
+    param_readers: dict[int, tuple[Elementwise, str]]
+    """By position, each stage that reads parameters, with the path of one leaf where it does."""
     programs: Recent[Any] = field(default_factory=lambda: Recent(4))
     """What the kernel engine has prepared for this plan."""
     shards: Shards | None = None
@@ -86,7 +86,8 @@ def _bind(nodes: tuple[Node, ...], grads: Flat, state: Flat, params: Flat | None
         plan = make_plan(nodes, leaves, tree, absent)
     if not params:
         _check_runs_without_params(plan, state[1], unseen)
-    readers = {use.position: run.leaf.path for run in plan.runs for use in run.before + run.after if use.reads_param}
+    uses = ((use, run.leaf.path) for run in plan.runs for use in run.before + run.after)
+    readers = {use.position: (use.stage, path) for use, path in uses if use.reads_param}
     grad_of, slot_of = [grad_of[i] for i in kept], locate_slots(plan, state[1], state[0], unseen)
     shards = None
     if plan.teams or dtensor.any_dtensor([*like, *state[0]]):

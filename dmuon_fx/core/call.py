@@ -11,7 +11,7 @@ from ..sharding.dtensor import unwrap, wrap
 from .binding import Flat, bind, missing_params
 from .engines import engine_for
 from .execute import execute
-from .hyper import Scalar, resolve_all
+from .hyper import ByStage, Scalar, resolve_all
 from .modes import is_only_batched, is_plain
 from .plan import COUNT
 from .stages import Elementwise, Node, Stage
@@ -24,24 +24,29 @@ def update(
     nodes: tuple[Node, ...], stages: Sequence[Stage], grads: PyTree, state: State, params: PyTree
 ) -> tuple[PyTree, Any]:
     flat_grads, flat_state = flatten(grads), flatten(state)
-    run_flat(nodes, stages, flat_grads, flat_state, None if params is None else flatten(params), in_place=False)
+    flat_params = None if params is None else flatten(params)
+    run_flat(nodes, hyper_of(stages), flat_grads, flat_state, flat_params, in_place=False)
     return flat_grads[1].unflatten(flat_grads[0]), flat_state[1].unflatten(flat_state[0])
 
 
 def step_(nodes: tuple[Node, ...], stages: Sequence[Stage], grads: PyTree, state: State, params: PyTree) -> None:
     with torch.no_grad():
-        run_flat(nodes, stages, flatten(grads), flatten(state), flatten(params), in_place=True)
+        run_flat(nodes, hyper_of(stages), flatten(grads), flatten(state), flatten(params), in_place=True)
+
+
+def hyper_of(stages: Sequence[Stage]) -> ByStage:
+    return [stage.hyper for stage in stages]
 
 
 def run_flat(
-    nodes: tuple[Node, ...], stages: Sequence[Stage], grads: Flat, state: Flat, params: Flat | None, in_place: bool
+    nodes: tuple[Node, ...], given: ByStage, grads: Flat, state: Flat, params: Flat | None, in_place: bool
 ) -> None:
-    """A pure step leaves its results among the flat `grads` and `state`."""
+    """`given` stands for the nodes' hyperparameters. A pure step leaves its results in `grads` and `state`."""
     binding = bind(nodes, grads, state, params)
     updates, slots = list(binding.grads.take(grads[0])), list(binding.slots.take(state[0]))
-    hyper = resolve_all([stage.hyper for stage in stages], slots[COUNT])
+    hyper = resolve_all(given, slots[COUNT])
     if params is None:
-        _check_idle(stages, binding.param_readers, hyper)
+        _check_idle(binding.param_readers, hyper)
     inputs = [updates, slots, *map(dict.values, hyper)]
     plain = is_plain(chain(*inputs))
     leaves = None if params is None else list(binding.params.take(params[0]))
@@ -72,9 +77,8 @@ def run_flat(
         binding.slots.put(state[0], step.state)
 
 
-def _check_idle(stages: Sequence[Stage], param_readers: dict[int, str], hyper: list[dict[str, Scalar]]) -> None:
-    for position, path in param_readers.items():
-        stage = stages[position]
-        value = hyper[position].get(stage.idle_at_zero or "") if isinstance(stage, Elementwise) else None
+def _check_idle(param_readers: dict[int, tuple[Elementwise, str]], hyper: list[dict[str, Scalar]]) -> None:
+    for position, (stage, path) in param_readers.items():
+        value = hyper[position].get(stage.idle_at_zero or "")
         if isinstance(value, Tensor) or value != 0:
             raise missing_params(stage.name, path)

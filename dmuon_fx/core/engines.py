@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .eager.engine import EagerEngine
+from .eager.engine import EagerEngine, uses_llvm
 from .settings import current_backend
 from .step import Engine, Step
 from .trace import in_plain_torch
@@ -16,6 +16,7 @@ from .trace import in_plain_torch
 if TYPE_CHECKING:
     from ..kernels.product import Kernels
     from .binding import Binding
+    from .fused.engine import FusedEngine
 
 _FASTEST_FIRST = ("cute", "triton")
 
@@ -25,12 +26,18 @@ def engine_for(step: Step, binding: "Binding") -> Engine:
     if kernels is None or not binding.on_one_device:
         return EagerEngine(step)
     if step.plain:
-        from .fused.engine import FusedEngine
-
-        return FusedEngine(step, kernels, binding.programs)
+        return _fused_engine()(step, kernels, binding.programs)
     from .fused.ensemble import EnsembleEngine, suits_ensemble
 
     return EnsembleEngine(step, kernels, binding.programs) if suits_ensemble(step) else EagerEngine(step)
+
+
+@cache
+def _fused_engine() -> "type[FusedEngine]":
+    """It needs Triton, and an import statement would take microseconds on every step."""
+    from .fused.engine import FusedEngine
+
+    return FusedEngine
 
 
 def kernels_for(device: torch.device) -> "Kernels | None":
@@ -45,9 +52,10 @@ def backend(device: torch.device | str | None = None) -> str:
     parts = {
         "cute": "products in CuTe DSL, other passes in Triton",
         "triton": "products and other passes in Triton",
+        "llvm": "products and other passes as compiled loops",
         "torch": "torch operations",
     }
-    name = kernels.name if kernels else "torch"
+    name = kernels.name if kernels else "llvm" if device.type == "cpu" and uses_llvm() else "torch"
     return f"{name}: {parts[name]}, on {torch.cuda.get_device_name(device) if device.type == 'cuda' else device}"
 
 

@@ -1,7 +1,7 @@
 """Hyperparameters: numbers, live 0-d tensors, or functions of the step."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import TypeAlias
@@ -13,6 +13,7 @@ from .modes import is_plain
 
 Scalar: TypeAlias = float | Tensor
 Hyper: TypeAlias = Scalar | Callable[[Tensor], Scalar]
+ByStage: TypeAlias = Sequence[Mapping[str, Hyper]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,14 +58,15 @@ def resolve(name: str, value: Hyper, count: Tensor) -> Scalar:
     return value.reshape(()) if isinstance(value, Tensor) and value.ndim and value.numel() == 1 else value
 
 
-def resolve_all(by_stage: Iterable[Mapping[str, Hyper]], count: Tensor) -> list[dict[str, Scalar]]:
+def resolve_all(by_stage: ByStage, count: Tensor) -> list[dict[str, Scalar]]:
     """A schedule that several stages share is evaluated once."""
-    known: dict[int, Scalar] = {}
+    known: dict[Hashable, Scalar] = {}
 
     def once(name: str, value: Hyper) -> Scalar:
-        if id(value) not in known:
-            known[id(value)] = resolve(name, value, count)
-        return known[id(value)]
+        key = (id(value.schedule), value.low, value.below) if isinstance(value, _Bounded) else id(value)
+        if key not in known:
+            known[key] = resolve(name, value, count)
+        return known[key]
 
     return [{name: x if type(x) is float else once(name, x) for name, x in hyper.items()} for hyper in by_stage]
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from ..core.hyper import Hyper, Scalar, check_hyper, resolve
+from ..core.hyper import ByStage, Hyper, Scalar, check_hyper, resolve
 from ..core.labelling import label_leaves
 from ..core.stages import Elementwise, Freeze, Node, Partition, Stage
 from ..core.transform import Transform
@@ -132,14 +132,14 @@ class GroupedChain:
 
         positions = count()
         self.tx = Transform(tuple(split(node, positions) for node in tx.nodes))
-        self._stages = [replace(s, hyper=readers[id(s)].hyper) if id(s) in readers else s for s in self.tx.stages]
+        self._hyper = [readers.get(id(stage), stage).hyper for stage in self.tx.stages]
         self._readers = list(readers.values())
 
-    def stages(self, groups: Sequence[Group]) -> list[Stage]:
-        """The chain's stages with the groups' present values."""
+    def hyper(self, groups: Sequence[Group]) -> ByStage:
+        """Each stage's hyperparameters, with the groups' present values."""
         for reader in self._readers:
             reader.refresh(groups[reader.group])
-        return self._stages
+        return self._hyper
 
 
 def _checked(group: int, name: str, value: Any) -> Hyper:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from operator import attrgetter, is_
+from operator import attrgetter, getitem, is_
 from typing import Any, TypeAlias
 
 import torch
@@ -55,9 +55,9 @@ class Store:
     def step_(self, groups: Sequence[Group]) -> None:
         layout, state = self._gather(groups)
         grads, params = (list(map(_grad, layout.in_tree_order)), layout.tree), (layout.leaves, layout.tree)
-        nodes, stages = layout.chain.tx.nodes, layout.chain.stages(groups)
+        nodes, hyper = layout.chain.tx.nodes, layout.chain.hyper(groups)
         with torch.no_grad():
-            call.run_flat(nodes, stages, grads, (state, layout.state_tree), params, in_place=True)
+            call.run_flat(nodes, hyper, grads, (state, layout.state_tree), params, in_place=True)
 
     def nested(self, groups: Sequence[Group]) -> State:
         layout, state = self._gather(groups)
@@ -81,7 +81,7 @@ class Store:
     def _gather(self, groups: Sequence[Group]) -> tuple["_Layout", list[Tensor]]:
         layout = self.follow(groups)
         try:
-            return layout, [entry[key] for entry, key in layout.places]
+            return layout, list(map(getitem, layout.holders, layout.fields))
         except KeyError:  # an entry was cleared, to restart its parameter
             self._layout = None
             return self._gather(groups)
@@ -123,14 +123,16 @@ class _Layout:
         # set_optimizer_state_dict drops the entries of parameters that need no gradient.
         carrier = min(live, key=lambda name: (not live[name].requires_grad, name), default=None)
         shared = {} if carrier is None else self.entries[carrier]
-        self.places: list[tuple[Entry, str]] = []
+        self.holders: list[Entry] = []
+        self.fields: list[str] = []
         for key, value in zip(self.state_tree.paths(), values, strict=True):
             if len(key) == 3 and name_of.get(key[2]) in live:
                 entry, field = self.entries[name_of[key[2]]], ".".join(key[:2])
             else:
                 entry, field = shared, _SHARED + ".".join(key)
             entry[field] = value
-            self.places.append((entry, field))
+            self.holders.append(entry)
+            self.fields.append(field)
 
     def fits(self, params: list[Tensor], by_param: Mapping[Tensor, Entry]) -> bool:
         return (

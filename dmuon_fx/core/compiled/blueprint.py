@@ -73,8 +73,10 @@ class Splitter:
         return len(self.types) - 1
 
     def _field(self, owner: Any, name: str) -> Blueprint:
-        if not (name == "hyper" and isinstance(owner, Stage) and torch.compiler.is_dynamo_compiling()):
+        if not (name == "hyper" and isinstance(owner, Stage)):
             return self.split(getattr(owner, name))
+        if not torch.compiler.is_dynamo_compiling():  # an operator takes them apart from its chain, which then folds
+            return ("constant", {}, ())
         # Schedules run in the user's graph, where the tensors that they capture are inputs like any other.
         hyper = [0.0 if self.count is None else resolve(key, value, self.count) for key, value in owner.hyper.items()]
         parts = [self._value(x) if isinstance(x, Tensor) else ("hyper", self._value(x), ()) for x in hyper]

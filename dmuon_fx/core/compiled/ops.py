@@ -38,18 +38,18 @@ class _Recorded:
 
     def __init__(self, splitter: Splitter, transform: Transform, grads: PyTree, state: State, params: PyTree) -> None:
         trees = [flatten(tree) for tree in (state, params, grads)]
-        self._trees = [(splitter.split(leaves), spec) for leaves, spec in trees]
-        self._chain, self._types = fold(splitter.split(transform), splitter.types), splitter.types
-        self._has_params = params is not None
+        self._specs, self._types, self._has_params = [spec for _, spec in trees], splitter.types, params is not None
+        parts = [*(leaves for leaves, _ in trees), call.hyper_of(transform.stages), transform.nodes]
+        blueprints = list(map(splitter.split, parts))
+        # A step writes into the lists of leaves, so those must not fold.
+        self._parts = [*blueprints[:3], *(fold(x, splitter.types) for x in blueprints[3:])]
 
     def run(self, tensors: list[Tensor], in_place: bool) -> list[Tensor]:
         """The updates, then the state."""
-        transform = join(self._chain, self._types, tensors)
-        state, params, grads = ((join(leaves, self._types, tensors), spec) for leaves, spec in self._trees)
+        *leaves, hyper, nodes = (join(part, self._types, tensors) for part in self._parts)
+        state, params, grads = zip(leaves, self._specs, strict=True)
         with torch.no_grad():
-            call.run_flat(
-                transform.nodes, transform.stages, grads, state, params if self._has_params else None, in_place
-            )
+            call.run_flat(nodes, hyper, grads, state, params if self._has_params else None, in_place)
         return [x for x in grads[0] + state[0] if x is not None]
 
 
@@ -69,7 +69,7 @@ def as_operator(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _record_update(self: Transform, grads: PyTree, state: State, params: PyTree = None) -> tuple[PyTree, State]:
-    if any(map(carries_derivative, _tensors((self, grads, state)))):
+    if any(map(carries_derivative, _tensors((self, call.hyper_of(self.stages), grads, state)))):
         return self.update(grads, state, params)
     param_of = _by_path(params)
     layouts = [_layout(grad, work_dtype(param_of.get(path, grad).dtype)) for path, grad in _by_path(grads).items()] + [
