@@ -12,14 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import dmuon_fx as fx
 import oracle
 from dmuon_fx.core.eager import engine as eager
-from dmuon_fx.core.eager import sliced
 
 SHAPES = {"a": (5, 7), "b": (5, 7), "c": (3,), "d": (3,), "e": (), "f": (0, 2), "g": (130, 131), "h": (4, 2, 3, 3)}
 
 
 @pytest.fixture(autouse=True)
-def short_slices():
-    with fx.use_backend("torch"), mock.patch.object(sliced, "_SLICE", 1000):
+def on_torch():
+    with fx.use_backend("torch"):
         yield
 
 

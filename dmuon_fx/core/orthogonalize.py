@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels.cpu import is_ordinary
 from ..kernels.schedules import Schedule, as_schedule
 from ..kernels.torch_polar import orthogonalize_with_torch
+from .eager.engine import uses_llvm
 from .engines import kernels_for
 from .modes import carries_derivative, compilable, is_plain
 
@@ -27,6 +29,10 @@ def orthogonalize_batch(x: Tensor, schedule: Schedule) -> Tensor:
 
 
 def _on_plain_memory(x: Tensor, schedule: Schedule) -> Tensor:
+    if x.dtype != torch.float64 and is_ordinary(x) and uses_llvm():
+        from ..kernels.cpu.polar import orthogonalize_on_cpu
+
+        return orthogonalize_on_cpu(x, schedule)
     if x.dtype == torch.float64 or not (kernels := kernels_for(x.device)):
         return orthogonalize_with_torch(x, schedule, plain=True)
     from .fused.orthogonalize import orthogonalize_with_kernels

@@ -1,13 +1,13 @@
 """Groups runs that compute the same formulas, so that the torch engine can treat their leaves as one long vector."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from ...kernels.formula import Formula
+from ...kernels.operations import OPERATIONS
 from ..plan import Run, Sweep
-from .sliced import SlicedPass, can_slice
 
 # Beyond this many elements, copying a leaf into a bundle costs more than operations of its own.
 _SMALL = 1 << 14
@@ -16,11 +16,9 @@ _BUNDLE = 1 << 18
 
 @dataclass(frozen=True, eq=False)
 class Bundle:
-    """Runs that differ only in their leaves. If they have a matrixwise stage, the leaves have one shape."""
+    """Several runs that differ only in their leaves, and have no matrixwise stage."""
 
     runs: tuple[Run, ...]
-    passes: dict[object, SlicedPass] = field(default_factory=dict)
-    """Shared by the bundles of one kind."""
 
     @cached_property
     def indices(self) -> list[int]:
@@ -40,16 +38,12 @@ class Bundle:
                     slots.setdefault((use.position, name), []).append(slot)
         return slots
 
-    @cached_property
-    def singles(self) -> list["Bundle"]:
-        return [Bundle((run,), self.passes) for run in self.runs]
-
 
 _known: WeakKeyDictionary[Sweep, dict[int, tuple[list[Bundle], list[Run]]]] = WeakKeyDictionary()
 
 
 def bundles_of(sweep: Sweep, limit: int) -> tuple[list[Bundle], list[Run]]:
-    """The bundles, each of one leaf or under `limit` bytes, and the runs that fit in none."""
+    """The bundles, each under `limit` bytes, and the runs that are in none."""
     by_limit = _known.setdefault(sweep, {})
     if limit not in by_limit:
         spelled: dict[Formula, str | None] = {}
@@ -57,40 +51,40 @@ def bundles_of(sweep: Sweep, limit: int) -> tuple[list[Bundle], list[Run]]:
         for run in sweep.runs:
             kinds.setdefault(_kind(run, spelled), []).append(run)
         rest = kinds.pop(None, [])
-        by_limit[limit] = [bundle for runs in kinds.values() for bundle in _divide(runs, limit)], rest
+        groups = [group for runs in kinds.values() for group in _divide(runs, limit)]
+        rest += [group[0] for group in groups if len(group) == 1]
+        by_limit[limit] = [Bundle(group) for group in groups if len(group) > 1], rest
     return by_limit[limit]
 
 
 def _kind(run: Run, spelled: dict[Formula, str | None]) -> object:
-    leaf, matrix, formulas = run.leaf, run.matrix, []
+    leaf, formulas = run.leaf, []
+    if run.matrix or not 0 < leaf.local_shape.numel() <= _SMALL:
+        return None
     for use in run.before + run.after:
         formula = use.parts[0].formula
         if formula not in spelled:
-            spelled[formula] = repr(formula) if can_slice(formula) else None
+            spelled[formula] = repr(formula) if _is_arithmetic(formula) else None
         if len(use.parts) > 1 or use.lines or not spelled[formula]:
             return None
         formulas.append((use.position, spelled[formula]))
-    if not leaf.local_shape.numel():
-        return None
-    if matrix and (len(matrix.slabs) > 1 or not matrix.reading.keeps_order(leaf.shape)):
-        return None
-    return leaf.dtype, leaf.device, run.scale, run.final, *formulas, matrix and (matrix.position, matrix.slabs)
+    return leaf.dtype, leaf.device, run.scale, run.final, *formulas
 
 
-def _divide(runs: Sequence[Run], limit: int) -> Iterator[Bundle]:
-    passes: dict[object, SlicedPass] = {}
+def _is_arithmetic(formula: Formula) -> bool:
+    """Whether it has no random numbers, and no tensors but its own inputs."""
+    return "captured" not in formula.inputs and all(op.name in OPERATIONS for op in formula.ops)
+
+
+def _divide(runs: Sequence[Run], limit: int) -> Iterator[tuple[Run, ...]]:
     most = min(_BUNDLE, limit // runs[0].leaf.work_dtype.itemsize)
-    small: list[Run] = []
+    group: list[Run] = []
     total = 0
     for run in runs:
         size = run.leaf.local_shape.numel()
-        if size > _SMALL and not run.matrix:  # matrices gain from a batch, too
-            yield Bundle((run,), passes)
-            continue
-        if small and total + size > most:
-            yield Bundle(tuple(small), passes)
-            small, total = [], 0
-        small.append(run)
+        if group and total + size > most:
+            yield tuple(group)
+            group, total = [], 0
+        group.append(run)
         total += size
-    if small:
-        yield Bundle(tuple(small), passes)
+    yield tuple(group)

@@ -7,25 +7,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_batchedtensor
 
+from ...kernels.cpu import is_available
 from ...kernels.schedules import Schedule
 from ..hyper import as_tensor
 from ..lines import Lines
 from ..matrices import Slab
 from ..measure import Verdict, judge
-from ..modes import is_traced
+from ..modes import is_traced, member_count
 from ..plan import ElementwiseUse, Exchange, MatrixwiseUse, Part, Run, Sweep
-from ..settings import current_workspace_limit
+from ..settings import current_backend, current_workspace_limit
 from ..sharded.exchange import Courier
 from ..stages import LeafView
 from ..step import Step, cast
 from ..tree import Leaf
-from . import on_cpu
 from .bundles import Bundle, bundles_of
 from .padding import map_padded, padded_batches
 
 # About how many copies of its input a matrixwise function keeps alive.
 _COPIES = 10
+
+
+def uses_llvm() -> bool:
+    """Whether the CPU's work goes to compiled loops."""
+    return current_backend() == "auto" and is_available()
 
 
 class EagerEngine:
@@ -35,12 +41,13 @@ class EagerEngine:
         self._scales: dict[tuple[object, ...], Tensor] = {}
 
     def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
+        if self._compiles():
+            from . import on_cpu
+
+            if (compiled := on_cpu.squared_norms(self.step, leaves)) is not None:
+                return compiled
         plan, updates = self.step.plan, list(map(self.step.update_of, leaves))
         zero = torch.zeros((), dtype=torch.float64, device=plan.device)
-        if self.step.plain and zero.is_cpu and all(x.is_cpu for x in updates):
-            everywhere = zero.new_zeros(len(plan.leaves))
-            everywhere[[leaf.index for leaf in leaves]] = on_cpu.squared_norms(updates)
-            return everywhere
         squares = [zero] * len(plan.leaves)
         for leaf, update in zip(leaves, updates, strict=True):
             wide = update.double() if update.ndim == 1 else update.double().flatten()
@@ -51,36 +58,33 @@ class EagerEngine:
     def line_squares(self, lines: tuple[Lines, ...]) -> Tensor:
         return torch.cat([own.squares(self.step.update_of(own.leaf)).to(self.step.plan.device) for own in lines])
 
-    def verdict(self) -> Verdict:
+    def verdict(self, squares: Tensor | None = None) -> Verdict:
         step = self.step
         differentiated = step.differentiated and not step.plan.guarded  # or else the gated gradients are measured again
         with torch.set_grad_enabled(differentiated and torch.is_grad_enabled()):
-            return judge(step.plan, self.squared_norms(step.plan.active), step.hyper, differentiated)
+            squares = self.squared_norms(step.plan.active) if squares is None else squares
+            return judge(step.plan, squares, step.hyper, differentiated)
 
     def sweep(self, sweep: Sweep) -> None:
         step = self.step
-        if is_traced():  # a compiler fuses better than bundles do
+        if self._compiles():
+            from . import on_cpu
+
+            sweep = on_cpu.sweep(step, sweep)
+        if is_traced() or step.live is not None or step.in_place:  # a compiler fuses better than bundles do
             return self._run_each(sweep.runs)
         bundles, rest = bundles_of(sweep, current_workspace_limit() // _COPIES)
-        runner, rest = on_cpu.BundleRunner(step, self._hyper), list(rest)
         for bundle in bundles:
-            first = bundle.runs[0]
-            if step.plain and first.leaf.device.type == "cpu":
-                for part in [bundle] if self._counts(bundle) else bundle.singles:
-                    if self._counts(part):
-                        runner.run(part)
-                    else:
-                        rest += part.runs
-            elif len(bundle.runs) > 1 and not first.matrix and step.live is None and not step.in_place:
-                self._run_joined(bundle)
-            else:
-                rest += bundle.runs
+            self._run_joined(bundle)
         self._run_each(rest)
 
-    def _counts(self, bundle: Bundle) -> bool:
-        """Whether the step counts for every leaf. Only the CPU can read that without waiting."""
-        gate = self.step.finite if self.step.live is None else self.step.live[bundle.indices].all()
-        return gate is None or (gate.is_cpu and bool(gate))
+    def _compiles(self) -> bool:
+        step = self.step
+        if step.differentiated or step.plan.device.type != "cpu" or not uses_llvm():
+            return False
+        # Members that share their gradients and state share most of the work too, which torch then does only once.
+        tensors = (x for x in chain(step.updates, step.state) if x is not None)
+        return step.plain or (not step.in_place and member_count() > 0 and any(map(is_batchedtensor, tensors)))
 
     def _run_joined(self, bundle: Bundle) -> None:
         """Takes the first leaf's run with all the leaves' tensors, end to end, in place of its own."""

@@ -1,157 +1,157 @@
-"""The torch engine on plain CPU tensors, where memory traffic and Python bound a step, and values can be read."""
+"""Norms and sweeps as compiled loops on the CPU. Runs become the same rows as for a GPU's kernels."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors as flattened
-from torch._utils import _unflatten_dense_tensors as shaped_like
 
-from ..plan import ElementwiseUse, Run
+from ...kernels.cpu import is_ordinary
+from ...kernels.cpu.passes import STRETCH, norm_kernel
+from ...kernels.cpu.polar import BlockPolar, block_polar
+from ...kernels.program import aligned_size
+from ...kernels.rows import ARENA, NOTHING, Address, Row
+from ..fused.eligibility import obstacle, shared_order
+from ..fused.lowering import Lowering
+from ..fused.operands import StepProgram, deliver, is_dense, memory_order
+from ..fused.outputs import Blank, Order
+from ..plan import Plan, Run, Sweep
+from ..recent import Recent
+from ..settings import current_workspace_limit
+from ..signature import Signature
 from ..step import Step
 from ..tree import Leaf
-from .bundles import Bundle
-from .sliced import PassBuilder, SlicedPass
+from .cpu_program import CPU, NO_KERNELS, CpuProgram, Members, members_of
 
-_UPDATE, _PARAM, _SCALE = "update", "param", "scale"
+T = TypeVar("T")
 
-# A float32 norm is summed in rows this short, so that its rounding does not add up.
-_ROW = 1 << 11
-# Below this, float32 squares may have underflowed.
-_LEAST_SQUARE = 1e-20
+# The entries that a thread packs, orthogonalizes and applies while they are in its cache.
+_CACHED = 1 << 17
 
-
-def squared_norms(tensors: Sequence[Tensor]) -> Tensor:
-    """In float64, but by way of float32 wherever that neither overflows nor underflows."""
-    squares = np.zeros(len(tensors))
-    short = {i: x for i, x in enumerate(tensors) if x.numel() <= _ROW and x.dtype != torch.float64}
-    if short:
-        norms = torch.stack(torch._foreach_norm([*short.values()], 2, torch.float32))
-        squares[list(short)] = norms.double().square().numpy()
-    for i, x in enumerate(tensors):
-        if i not in short and x.dtype != torch.float64:
-            squares[i] = _sum_of_squares(x.reshape(-1))
-    for i in map(int, np.flatnonzero(~((squares > _LEAST_SQUARE) & (squares < np.inf)))):
-        squares[i] = sum((x @ x).item() for x in map(Tensor.double, tensors[i].reshape(-1).split(_ROW * 32)))
-    return torch.from_numpy(squares)
+_prepared: WeakKeyDictionary[Plan, dict[int, Recent[Any]]] = WeakKeyDictionary()
 
 
-def _sum_of_squares(x: Tensor) -> float:
-    whole = x.numel() // _ROW * _ROW
-    rows = x[:whole].view(-1, _ROW)
-    # Another dtype is converted first, so it goes in blocks that stay in the cache.
-    blocks = [rows] if x.dtype == torch.float32 else list(rows.split(32 * torch.get_num_threads()))
-    blocks += [x[None, whole:]] if whole < x.numel() else []
-    norms = torch.cat([torch.linalg.vector_norm(block, dim=1, dtype=torch.float32) for block in blocks]).double()
-    return (norms @ norms).item()
+def squared_norms(step: Step, leaves: tuple[Leaf, ...]) -> Tensor | None:
+    """As `Engine.squared_norms`, if the loops can read these updates."""
+    members, updates = members_of(step), [step.update_of(leaf) for leaf in leaves]
+    norms = _once(step.plan, leaves, members, updates, lambda: _Norms(leaves, updates, members))
+    return norms.run(updates, len(step.plan.leaves)) if norms else None
 
 
-class BundleRunner:
-    """Takes bundles through their runs, in a step that is known to count for them."""
-
-    def __init__(self, step: Step, keywords: Callable[[ElementwiseUse, Leaf], Mapping[str, Tensor]]) -> None:
-        self.step, self.keywords = step, keywords
-        self._bound: dict[Hashable, list[Any]] = {}
-
-    def run(self, bundle: Bundle) -> None:
-        step, run = self.step, bundle.runs[0]
-        counters = {key: [step.state[i] for i in slots] for key, slots in bundle.slots.items() if key[1] == "count"}
-        counts = {key: set(torch.stack(tensors).tolist()) for key, tensors in counters.items()}
-        if any(len(values) > 1 for values in counts.values()):  # some leaf has missed a step
-            for single in bundle.singles:
-                self.run(single)
-            return
-        count = tuple((key, values.pop()) for key, values in counts.items())
-        update = flattened([step.updates[i] for i in bundle.indices])
-        if run.matrix:
-            slab, stage = run.matrix.slabs[0], run.matrix.stage
-            batch = self._pass(bundle, update, count, first=True, last=False).view(-1, slab.rows, slab.cols)
-            update = stage.checked(stage.fn(batch), batch, run.leaf.path).reshape(-1)
-        self._pass(bundle, update, count, first=not run.matrix, last=True)
-        for key, tensors in counters.items():
-            if step.in_place:
-                torch._foreach_add_(tensors, 1)
-            else:
-                _replace(step.state, bundle.slots[key], (torch.stack(tensors) + 1).unbind())
-
-    def _pass(self, bundle: Bundle, update: Tensor, count: tuple[Any, ...], first: bool, last: bool) -> Tensor:
-        """The `first` pass of a run has its scale and `before`; the `last` delivers the result. Returns the update."""
-        step, run = self.step, bundle.runs[0]
-        uses = [use for use in (run.before if first else run.after) if step.params is not None or not use.reads_param]
-        applies = last and run.final and step.in_place
-        if (kind := (first, applies, step.params is None)) not in bundle.passes:
-            bundle.passes[kind] = _build(run, uses, bool(first and run.scale), applies)
-        program = bundle.passes[kind]
-        if (program, count) not in self._bound:
-            self._bound[program, count] = program.bind(self._scalars(run, uses, dict(count)))
-
-        leaves = {name: self._tensors(bundle, name) for name in program.arrays if name != _UPDATE}
-        arrays = {name: flattened(tensors) for name, tensors in leaves.items()} | {_UPDATE: update}
-        stored = [name for name in program.outputs if name != _UPDATE]
-        outputs = {name: arrays[name] if step.in_place else torch.empty_like(arrays[name]) for name in stored}
-        if not applies:
-            update = outputs[_UPDATE] = torch.empty_like(update, dtype=run.leaf.work_dtype)
-        step.wrote |= step.in_place and bool(stored)
-        program.run(self._bound[program, count], arrays, outputs)
-
-        for name in stored:
-            self._deliver(bundle, name, outputs[name], leaves[name])
-        if last and not applies:
-            _replace(step.updates, bundle.indices, _like(update, self._tensors(bundle, _UPDATE), update.dtype))
-        return update
-
-    def _scalars(self, run: Run, uses: Sequence[ElementwiseUse], counts: dict[Hashable, int]) -> dict[Hashable, Tensor]:
-        dtype = run.leaf.work_dtype
-        scalars = {key: torch.tensor(count, dtype=dtype, device="cpu") for key, count in counts.items()}
-        for use in uses:
-            scalars |= {(use.position, f"hyper.{name}"): x for name, x in self.keywords(use, run.leaf).items()}
-        if run.scale:
-            scalars[_SCALE] = self.step.scales[run.scale[0]][run.scale[1]].to("cpu", dtype)
-        return scalars
-
-    def _tensors(self, bundle: Bundle, name: Any) -> list[Tensor]:
-        if name in bundle.slots:
-            return [self.step.state[slot] for slot in bundle.slots[name]]
-        pool: Any = self.step.params if name == _PARAM else self.step.updates
-        return [pool[i] for i in bundle.indices]
-
-    def _deliver(self, bundle: Bundle, name: Any, output: Tensor, old: list[Tensor]) -> None:
-        if not self.step.in_place:
-            _replace(self.step.state, bundle.slots[name], _like(output, old))
-        elif len(old) > 1 or not old[0].is_contiguous():  # the pass wrote into a copy
-            torch._foreach_copy_(old, shaped_like(output, old))
+def sweep(step: Step, sweep: Sweep) -> Sweep:
+    """Returns the runs that the loops cannot take."""
+    members, limit = members_of(step), current_workspace_limit()
+    form = (members, limit, torch.get_num_threads(), step.in_place, step.live is None, step.params is None)
+    tensors = [*step.updates, *(step.params or ()), *step.state]
+    program = _once(step.plan, sweep, form, tensors, lambda: _SweepProgram(step, sweep.runs, members, limit))
+    if program:
+        program.run(step)
+    return program.rest if program else sweep
 
 
-def _replace(pool: list[Any], places: list[int], values: Sequence[Tensor]) -> None:
-    for place, value in zip(places, values, strict=True):
-        pool[place] = value
+def _once(plan: Plan, part: object, form: object, tensors: Sequence[Any], prepare: Callable[[], T]) -> T | None:
+    """The plan outlives what is prepared for it, so its parts can be told by identity."""
+    signature = Signature(tensors)
+
+    def checked() -> T | None:
+        result = prepare() if all(x is None or is_ordinary(x) for x in tensors) else None
+        signature.seal()
+        return result
+
+    return _prepared.setdefault(plan, {}).setdefault(id(part), Recent(4)).get((form, signature), checked)
 
 
-def _like(flat: Tensor, old: list[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
-    """`flat`'s values with the shapes and memory formats of `old`, and by default their dtypes."""
-    return [
-        x if like.is_contiguous() and (dtype or like.dtype) == x.dtype else torch.empty_like(like, dtype=dtype).copy_(x)
-        for x, like in zip(shaped_like(flat, old), old, strict=True)
-    ]
+class _Norms:
+    def __init__(self, leaves: Sequence[Leaf], updates: Sequence[Tensor], members: Members) -> None:
+        self._scattered = [i for i, x in enumerate(updates) if not is_dense(x, memory_order(x))]
+        self._program = program = CpuProgram(members)
+        rows: dict[torch.dtype, list[list[Address]]] = {}
+        owners: list[int] = []
+        for i, (leaf, x) in enumerate(zip(leaves, updates, strict=True)):
+            for first in range(0, x.numel(), STRETCH):
+                size = Address(NOTHING, min(STRETCH, x.numel() - first))
+                row = [size, program.operand(i, first * x.itemsize), Address(ARENA, 8 * len(owners))]
+                rows.setdefault(x.dtype, []).append(row)
+                owners.append(leaf.index)
+        for dtype, group in rows.items():
+            program.add_pass(norm_kernel(dtype), group, apart=8 * len(owners))
+        program.scratch = 8 * len(owners) * members.count
+        self._owners = torch.tensor(owners, dtype=torch.int64, device=CPU)
+
+    def run(self, updates: list[Tensor], length: int) -> Tensor:
+        members = self._program.members
+        for i in self._scattered:
+            updates[i] = updates[i].contiguous()
+        sums = self._program.run([updates]).view(torch.float64).view(*members.shape, len(self._owners))
+        return members.wrap(sums.new_zeros(*members.shape, length).index_add_(-1, self._owners, sums))
 
 
-def _build(run: Run, uses: Sequence[ElementwiseUse], scaled: bool, applies: bool) -> SlicedPass:
-    builder = PassBuilder(run.leaf.work_dtype)
-    update = builder.array(_UPDATE)
-    if scaled:
-        update = builder.op("mul", update, builder.scalar(_SCALE))
-    for use in uses:
-        formula, at = use.parts[0].formula, use.position
-        inputs = {_UPDATE: update} | {f"state.{name}": builder.array((at, name)) for name in use.slots}
-        for name in sorted(formula.inputs - inputs.keys()):
-            inputs[name] = builder.array(_PARAM) if name == _PARAM else builder.scalar((at, name))
-        outputs = builder.inline(formula, inputs)
-        builder.outputs |= {(at, name): outputs[f"state.{name}"] for name in use.slots}
-        update = outputs[_UPDATE]
-    if applies:
-        builder.outputs[_PARAM] = builder.op("add", builder.array(_PARAM), update)
-    else:
-        builder.outputs[_UPDATE] = update
-    return SlicedPass(builder)
+class _SweepProgram(StepProgram):
+    """For any step whose tensors have this one's forms. Under vmap, it is lowered as if for one member."""
+
+    program: CpuProgram
+
+    def __init__(self, step: Step, runs: Sequence[Run], members: Members, limit: int) -> None:
+        super().__init__(NO_KERNELS, step, [use for run in runs for use in run.before + run.after])
+        self.program = program = CpuProgram(members, len(self._numbers))
+        self._orders: dict[int, Order] = {}
+        self._ranks: dict[int, int] = {}
+
+        orders = [
+            None if obstacle(run) or not run.leaf.local_shape.numel() else shared_order(step, run) for run in runs
+        ]
+        self.rest = Sweep(tuple(run for run, order in zip(runs, orders, strict=True) if order is None))
+        taken = [Lowering(self, step, run, order) for run, order in zip(runs, orders, strict=True) if order is not None]
+        for x in taken:
+            x.result_dtype = torch.float32  # a polar factor is not fp16 here
+        self._add_matrices(taken, limit)
+        program.add_elementwise(row for x in taken if not x.run.matrix for row in x.flat_rows())
+        program.add_elementwise(row for x in taken for row in x.count_rows())
+
+    def _add_matrices(self, lowerings: Sequence[Lowering], limit: int) -> None:
+        alike: dict[tuple[int, int, Any], list[tuple[Lowering, int]]] = {}
+        for x in lowerings:
+            if x.run.matrix:
+                for slab in x.run.matrix.slabs:
+                    matrices = alike.setdefault((slab.rows, slab.cols, x.run.matrix.stage.identity), [])
+                    matrices += [(x, slab.start * x.row_size + i * slab.rows * slab.cols) for i in range(slab.count)]
+        members = self.program.members.count
+        for (rows, cols, schedule), matrices in alike.items():
+            polar, size = block_polar(rows, cols, schedule), rows * cols
+            cached = polar.workers(len(matrices) * members) * max(1, _CACHED // size)
+            most = max(1, min(cached, limit // (4 * size + polar.arena_bytes)) // members)
+            for i in range(0, len(matrices), most):
+                self._add_batch(polar, matrices[i : i + most])
+
+    def _add_batch(self, polar: BlockPolar, matrices: Sequence[tuple[Lowering, int]]) -> None:
+        """Each is a run and the offset of a matrix in it. They are orthogonalized in place, at the arena's start."""
+        program, size = self.program, polar.rows * polar.cols
+        before, after = ([Row.flat(size) for _ in matrices] for _ in range(2))
+        for i, (x, first) in enumerate(matrices):
+            place = Address(ARENA, 4 * size * i)
+            before[i].store(place, torch.float32, x.start(before[i], first))
+            x.finish(after[i], first, after[i].load(place, torch.float32))
+        count = len(matrices) * program.members.count
+        workers, end = polar.workers(count), aligned_size(4 * size * count)
+        program.scratch = max(program.scratch, end + workers * polar.arena_bytes)
+        program.add_elementwise(before, apart=4 * size * len(matrices))
+        program.launches.append(lambda _, arena: polar.run(arena, arena, count, arena + end, workers))
+        program.add_elementwise(after, apart=4 * size * len(matrices))
+
+    def relay(self, index: int, order: Order) -> None:
+        self._orders[index] = order
+
+    def address(self, role: int, index: int, offset: int = 0, blank: Blank | None = None) -> Address:
+        if blank:
+            blank = self.program.members.widen(blank)
+            self._ranks[self._outputs.place(role, index, blank)[0]] = len(blank.shape)
+        return super().address(role, index, offset, blank)
+
+    def run(self, step: Step) -> None:
+        for index, order in self._orders.items():  # only its memory is read
+            step.updates[index] = step.update_of(step.plan.leaves[index]).permute(order).contiguous()
+        wrap = self.program.members.wrap
+        allocations = [wrap(x, x.ndim - self._ranks[i]) for i, x in enumerate(self._outputs.allocate())]
+        self.launch(step, allocations)
+        deliver(self._outputs, allocations, step)
