@@ -35,7 +35,8 @@ def rates(batch: int, short: int, long: int) -> list[float]:
     values, square = x.tensor(arena).normal_(std=long**-0.5), short == long
     if square:
         values.copy_(values + values.mT)
-    product = Product(x, x, out, lower_triangle(short, TILE, long), addends=((0.5, x),) * square, mirror=True)
+    tiles, addends = lower_triangle(short, TILE, long), ((0.5, x),) * square
+    product = Product(x, x, out, tiles, addends=addends, lower=True, mirror=True)
     contenders = [partial(gemm_symmetric, values, values.mT, C=values if square else None, beta=0.5)]
     expected = contenders[0]()
     for backend in ("cute", "triton"):

@@ -31,13 +31,9 @@ def compilations(directory, processes):
     return sum(map(int, outputs))
 
 
-@pytest.mark.parametrize(
-    "kernel",
-    [HopperBlockFactor(), HopperProduct(False, False), HopperProduct(True, False), HopperProduct(False, True)],
-    ids=repr,
-)
+@pytest.mark.parametrize("kernel", [HopperBlockFactor(), HopperProduct()], ids=repr)
 @pytest.mark.filterwarnings("error:This static loop")
-def test_each_form_compiles_for_sm90(kernel, tmp_path):
+def test_each_kernel_compiles_for_sm90(kernel, tmp_path):
     cache.compile_kernel(kernel).export_to_c(str(tmp_path / "kernel.o"), "launch")
     assert type(kernel).__name__.encode() in (tmp_path / "kernel.o").read_bytes()
 

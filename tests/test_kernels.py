@@ -7,7 +7,6 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
@@ -16,8 +15,7 @@ import oracle
 from dmuon_fx.core.engines import kernels_for
 from dmuon_fx.kernels.operations import OPERATIONS
 from dmuon_fx.kernels.product import BlockFactor, Plane, Product, Region
-from dmuon_fx.kernels.tiled_polar import TiledPolar
-from dmuon_fx.kernels.tiling import lower_triangle, paired, rectangle, work_list
+from dmuon_fx.kernels.tiling import lower_triangle, rectangle
 
 pytest.importorskip("triton")
 
@@ -39,7 +37,7 @@ def planes(kernels, *shapes):
 
 
 def sizes(kernels):
-    """Batch, short side and long side. The larger ones take several waves, and wide tiles that overhang."""
+    """Batch, short side and long side. The larger ones take several waves, and have an odd number of tiles."""
     return [(3, 256, 384)] + [(37, 384, 640), (3, 1152, 8320)] * (kernels.device.type == "cuda")
 
 
@@ -51,7 +49,7 @@ def test_a_symmetric_product_is_right_and_equals_its_transpose(kernels, tall):
         arena, (a, b, first, second, out) = planes(kernels, side, side, square, square, square)
         x, y, c, d = (plane.tensor(arena).normal_().double() for plane in (a, b, first, second))
         (a, b), (x, y) = (a.t, b.t) if tall else (a, b), (x.mT, y.mT) if tall else (x, y)
-        product = Product(a, b, out, lower_triangle(short, 128, long), scale=0.05, shift=3.0, mirror=True)
+        product = Product(a, b, out, lower_triangle(short, 128, long), scale=0.05, shift=3.0, lower=True, mirror=True)
         for dither in (False, True):
             kernels.product(replace(product, addends=((2.0, first), (-0.5, second)), dither=dither))(arena)
             result, expected = out.tensor(arena), 0.05 * x @ y.mT + 2 * c - d / 2 + 3 * torch.eye(short).to(x)
@@ -64,12 +62,16 @@ def test_a_symmetric_product_is_right_and_equals_its_transpose(kernels, tall):
 def test_applying_a_square_counts_its_low_diagonal(kernels, tall):
     for batch, short, long in sizes(kernels):
         side, square = (batch, long, short) if tall else (batch, short, long), (batch, short, short)
-        arena, (high, low, x, out) = planes(kernels, square, square, side, side)
-        q, rest, values = (plane.tensor(arena).normal_().double() for plane in (high, low, x))
-        q += rest * torch.block_diag(*[torch.ones(128, 128)] * (short // 128)).to(q)
+        arena, (root, high, low, x, out) = planes(kernels, square, square, square, side, side)
+        w, values = (plane.tensor(arena).normal_().double() for plane in (root, x))
+        # fp16 has only whole numbers near the shift, so the diagonal's fractions are all in `low`.
+        made = Product(root, root, high, lower_triangle(short, 128, short), out_low=low, scale=1e-3, shift=1500.0)
+        kernels.product(replace(made, lower=True, mirror=True))(arena)
+        high.tensor(arena).diagonal(0, 1, 2).sub_(1500)
+        q = 1e-3 * w @ w.mT
         product = Product(high, x if tall else x.t, out.t if tall else out, rectangle(short, 128, long), a_low=low)
         kernels.product(product)(arena)
-        assert oracle.error(out.tensor(arena), values @ q.mT if tall else q @ values) < 4e-4
+        assert oracle.error(out.tensor(arena), values @ q.mT if tall else q @ values) < 8e-4
 
 
 @pytest.mark.gpu
@@ -98,16 +100,6 @@ def test_a_block_factor_whitens_an_ill_conditioned_block(kernels, size):
     w = (corner[2].double() + corner[1].double()) / 256
     assert torch.equal(w, w.tril())
     assert (w @ a @ w.mT - torch.eye(size).to(x)).abs().max() < 5e-3
-
-
-@pytest.mark.parametrize("stack", [(3, 768, 1024), (1, 2304, 2304), (2, 384, 384)])
-def test_pairing_keeps_every_tile_once_and_pairs_equal_depths(stack):
-    for product in TiledPolar([(*stack, False)], fx.HALLEY).steps:
-        if isinstance(product, Product):
-            work = work_list(product)
-            pairs = paired(work)
-            assert sorted(pairs[pairs[:, 5] == 1, :5].tolist()) == sorted(work.tolist())
-            assert np.array_equal(*(pairs[:, 4] - pairs[:, 3]).reshape(-1, 2).T)
 
 
 def every_operation(update, state, leaf):

@@ -79,8 +79,13 @@ class Product:
     """A float32 for each matrix, from `first_factor` on; `scale` is multiplied by it, `factor_power` times."""
     first_factor: int = 0
     factor_power: int = 0
+    lower: bool = False
+    """In the diagonal tiles, nothing above the diagonal need be computed."""
     mirror: bool = False
-    """The result is symmetric: each tile is also stored transposed."""
+    """The result is symmetric: what lies off the diagonal is also stored transposed.
+
+    Without `out_low`, it equals its transpose exactly: later products would amplify any difference.
+    """
     dither: bool = False
     """Off the diagonal tiles, round by position, so that equal entries do not all err the same way."""
     flush_every: int = 0

@@ -75,6 +75,7 @@ class TiledPolar:
                 factors=x.factors,
                 first_factor=first,
                 factor_power=2 if x.factors else 0,
+                lower=True,
                 mirror=not to_invert,
                 flush_every=_GRAM_FLUSH if to_invert else 0,
             )
@@ -91,7 +92,7 @@ class TiledPolar:
         # W is zero above its diagonal. In the upper triangle of WᵀW, the tiles of a column are equally deep.
         entries = tiles((i, j, j, self.side) for j in range(0, self.side, TILE) for i in range(0, j + 1, TILE))
         product = Product(w.t, w.t, out.high, entries, (self.tile, self.tile), low, low, out.low, _FACTOR_GAIN**-2)
-        self.steps.append(replace(product, mirror=True, dither=True))
+        self.steps.append(replace(product, lower=True, mirror=True, dither=True))
         return out
 
     def _cholesky(self, high: Plane, low: Plane, factor: Plane, w: Plane) -> None:
@@ -100,7 +101,7 @@ class TiledPolar:
             rows = range(j, self.side, TILE)
             if j:
                 update = Product(factor, factor, factor, tiles((i, j, 0, j) for i in rows), scale=-1.0)
-                update = replace(update, addends=((1.0, high), (1.0, low)), flush_every=_FACTOR_FLUSH)
+                update = replace(update, addends=((1.0, high), (1.0, low)), lower=True, flush_every=_FACTOR_FLUSH)
                 self.steps.append(replace(update, a_low=low, b_low=low, out_low=low))
             column = factor if j else high
             self.steps.append(BlockFactor(column, low, w, j, self.tile, _FACTOR_GAIN))
@@ -123,11 +124,11 @@ class TiledPolar:
                 for j in range(middle - size, middle, TILE)
             ]
             half = self._new_plane()
-            right, left = tiles((i, j, j, m) for i, j, m in corners), tiles((i, j, m, i + TILE) for i, j, m in corners)
-            first = Product(factor, w.t, half, right, a_low=low, b_low=low.t, scale=1 / _FACTOR_GAIN)
+            # The second is taken transposed, so that in both the tiles of a column are equally deep.
+            right, left = tiles((i, j, j, m) for i, j, m in corners), tiles((j, i, m, i + TILE) for i, j, m in corners)
             self.steps += [
-                first,
-                Product(w, half.t, w, left, out_low=low if 2 * size < self.side else None, scale=-1.0),
+                Product(factor, w.t, half.t, right, a_low=low, b_low=low.t, scale=1 / _FACTOR_GAIN),
+                Product(half, w, w.t, left, out_low=low.t if 2 * size < self.side else None, scale=-1.0),
             ]
             size *= 2
 
@@ -156,6 +157,7 @@ class TiledPolar:
             scale,
             tuple(terms),
             shift,
+            lower=True,
             mirror=True,
             dither=to_apply,
         )

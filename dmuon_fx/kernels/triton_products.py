@@ -90,7 +90,11 @@ def triton_product(
     if transposed != 0 or (mirror != 0 and row != col):
         tl.store(out + base + (j * pitch + i), high)
     if keeps_low != 0 and (mirror == 0 or row == col):
-        tl.store(out_low + base + (i * pitch + j), (total - high.to(tl.float32)).to(tl.float16))
+        low = (total - high.to(tl.float32)).to(tl.float16)
+        if transposed == 0:
+            tl.store(out_low + base + (i * pitch + j), low)
+        else:
+            tl.store(out_low + base + (j * pitch + i), low)
 
 
 @triton.jit

@@ -4,15 +4,42 @@ This is Gaussian elimination on `[A | I]` in one square: each eliminated column 
 A is symmetric, so the pivot row also gives the multipliers, and a step takes one broadcast and one barrier.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import cutlass
 from cutlass import Float16, Float32, Int32, const_expr, cute, range_constexpr
 
 from ..product import TILE
 
 _GRID = 16  # thread (y, x) holds the rows y + 16a and the columns x + 16b
 _HELD = TILE // _GRID
+
+
+def _row() -> Any:
+    return cute.make_rmem_tensor(((4, 2),), Float32)
+
+
+def _load_upper(block: Any, high: Any, low: Any, first: tuple[Any, Any, Any], y: Any, x: Any) -> None:
+    """Only the lower triangle is in memory. It is read along its rows, and turned over in shared memory."""
+    places = [(b, a) for a in range(_HELD) for b in range(a, _HELD)]
+    layout = cute.make_layout((_GRID, _GRID, len(places)), stride=(_GRID + 1, 1, _GRID * (_GRID + 1)))
+    turned = cute.make_tensor(cute.arch.alloc_smem(Float32, cute.cosize(layout)), layout)
+    for n, (b, a) in enumerate(places):
+        at = (first[0], first[1] + _GRID * b, first[2] + _GRID * a)
+        turned[x, y, n] = high[at].to(Float32) + low[at].to(Float32)
+    cute.arch.sync_threads()
+    for n, place in enumerate(places):
+        block[place] = turned[y, x, n]
+
+
+def _eliminate(block: Any, rows: Iterable[int], band: int, multipliers: Any, across: Any, in_pivot_column: Any) -> None:
+    for a in rows:
+        for b in range(_HELD):
+            if b <= band or b >= a:  # between them lies A's lower triangle, which nothing reads
+                block[b, a] += multipliers[a] * across[b]
+        block[band, a] = Float32(cutlass.select_(in_pivot_column, multipliers[a], block[band, a]))
 
 
 @dataclass(frozen=True)
@@ -34,31 +61,28 @@ class HopperBlockFactor:
         pivots = cute.make_rmem_tensor(_HELD, Float32)
         block.fill(0.0)
         pivots.fill(1.0)
-        for a in range_constexpr(_HELD):
-            for b in range_constexpr(a, _HELD):
-                at = (matrix, corner + y + _GRID * a, corner + x + _GRID * b)
-                block[b, a] = high[at].to(Float32) + low[at].to(Float32)
+        _load_upper(block, high, low, (matrix, corner + y, corner + x), y, x)
 
         for band in range_constexpr(_HELD):
-            for step in range(_GRID):
+            across, multipliers = (_row(), _row())
+            across.fill(0.0)
+            multipliers.fill(0.0)
+            for step in cutlass.range(_GRID, unroll=2):
                 pivot_row = published[None, None, step % 2]
                 if y == step:
                     cute.autovec_copy(block[None, band], pivot_row[None, x])
                 cute.arch.sync_threads()
-                across, down = (cute.make_rmem_tensor(((4, 2),), Float32), cute.make_rmem_tensor(((4, 2),), Float32))
-                pivot = pivot_row[band, step]
-                cute.autovec_copy(pivot_row[None, x], across)
+                pivot, next_across, down = pivot_row[band, step], _row(), _row()
+                cute.autovec_copy(pivot_row[None, x], next_across)
                 cute.autovec_copy(pivot_row[None, y], down)
-                reciprocal = -cute.arch.rcp_approx(pivot)
+                # Later bands hold no pivot yet, so they lag a step and fill the wait for these reads.
+                _eliminate(block, range(band + 1, _HELD), band, multipliers, across, x == step - 1)
+                across.store(next_across.load())
+                multipliers.store(down.load() * -cute.arch.rcp_approx(pivot))
+                multipliers[band] = multipliers[band] if y > step else Float32(0)
                 pivots[band] = pivot if y == step else pivots[band]
-                for a in range_constexpr(band, _HELD):
-                    multiplier = down[a] * reciprocal
-                    if const_expr(a == band):
-                        multiplier = multiplier if y > step else Float32(0)
-                    for b in range_constexpr(_HELD):
-                        if const_expr(b <= band or b >= a):  # between them lies A's lower triangle, which nothing reads
-                            block[b, a] += multiplier * across[b]
-                    block[band, a] = multiplier if x == step else block[band, a]
+                _eliminate(block, range(band, band + 1), band, multipliers, across, x == step)
+            _eliminate(block, range(band + 1, _HELD), band, multipliers, across, x == _GRID - 1)
 
         for a in range_constexpr(_HELD):
             scale = gain * cute.math.rsqrt(pivots[a])

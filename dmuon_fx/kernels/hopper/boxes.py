@@ -8,10 +8,12 @@ from typing import Any
 from cutlass import Float16, cute
 from cutlass.cute.nvgpu import cpasync, warp, warpgroup
 
-BOX = 64
+from ..patches import BOX
+
 BOX_BYTES = 2 * BOX * BOX
 BOXES = 28  # 224 of an SM's 227 KiB
 GROUP = 128  # threads in a warpgroup
+SUMS = BOX * BOX // GROUP  # of a box, in each thread
 
 
 def swizzled(rows: int, cols: int, transposed: bool = False) -> Any:

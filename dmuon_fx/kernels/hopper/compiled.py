@@ -14,6 +14,7 @@ from typing import Any
 from cutlass import Float16, Float32, Int32, cute
 from cutlass.cute.runtime import make_fake_compact_tensor, make_fake_stream
 
+from ..patches import FIELDS
 from .block_factor import HopperBlockFactor
 from .form import Options
 from .product import HopperProduct
@@ -49,10 +50,10 @@ def compile_kernel(kernel: HopperProduct | HopperBlockFactor) -> Any:
     if isinstance(kernel, HopperBlockFactor):
         arguments: tuple[Any, ...] = (*_planes(3), Int32(0), Float32(0))
     else:
-        work = make_fake_compact_tensor(Int32, (cute.sym_int(), 6), stride_order=(1, 0))
+        work = make_fake_compact_tensor(Int32, (cute.sym_int(), cute.sym_int(), FIELDS), stride_order=(2, 1, 0))
         factors = make_fake_compact_tensor(Float32, (cute.sym_int(),), assumed_align=4)
         options = Options(*(kind(0) for kind in Options.__annotations__.values()))
-        arguments = (_planes(8), work, factors, options, Int32(0))
+        arguments = (_planes(8), work, factors, options)
     stream = make_fake_stream(use_tvm_ffi_env_stream=True)
     return cute.compile(kernel, *arguments, stream, options="--enable-tvm-ffi --gpu-arch sm_90a")
 
@@ -69,7 +70,10 @@ def _planes(count: int) -> tuple[Any, ...]:
 @cache
 def _toolchain() -> bytes:
     here = Path(__file__).parent
-    sources = b"".join(path.read_bytes() for path in [*sorted(here.glob("*.py")), here.parent / "product.py"])
+    sources = b"".join(
+        path.read_bytes()
+        for path in [*sorted(here.glob("*.py")), here.parent / "product.py", here.parent / "patches.py"]
+    )
     return sources + f"{version('nvidia-cutlass-dsl')} {version('apache-tvm-ffi')} {platform.machine()}".encode()
 
 

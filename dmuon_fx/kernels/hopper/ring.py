@@ -1,131 +1,86 @@
-"""The ring of shared-memory stages, and the warp that fills it.
-
-Stages are named by their position in the block's whole sequence. A tile's operands come first, then its addends.
-"""
+"""The ring of shared-memory stages that carries operands from the loading warp to the multiplying ones."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Int32, const_expr, cute, range_constexpr
+from cutlass import Int32, cute
 
-from .boxes import BOX, BOX_BYTES, copy_box
-from .form import A_LOW, ADDEND_0, B_LOW, B_LOW_PAIR, B_PAIR, CLUSTER, A, B, Form, Options
+from ..patches import CLUSTER
+from .boxes import BOX_BYTES, BOXES
 
-
-def entry(work: Any, index: Any) -> tuple[Any, ...]:
-    return tuple(work[index, field] for field in range(6))
-
-
-def _oriented(line: Any, k: Any, transposed: Any) -> tuple[Any, Any]:
-    return Int32(cutlass.select_(transposed, k, line)), Int32(cutlass.select_(transposed, line, k))
+RING_BOXES = BOXES - 4  # the rest are the outboxes'
+SMALLEST_STAGE = 4
+_MOST_STAGES = RING_BOXES // SMALLEST_STAGE
+SHARED_BYTES = BOXES * BOX_BYTES + 2 * _MOST_STAGES * 8
 
 
 @dataclass(frozen=True)
-class Ring(Form):
-    """`barriers` holds one for each stage that tells it is filled, then one for each that tells it is emptied."""
+class Ring:
+    """One thread's view. A stage has a barrier that tells it is filled, and one that tells it is emptied."""
 
-    def turns(self, work: Any) -> Any:
-        return cute.ceil_div(work.shape[0] - cute.arch.block_idx()[0], cute.arch.grid_dim()[0])
+    memory: Any
+    stage_boxes: Any
+    stages: Any
+    _filled: Any
+    _emptied: Any
+    _place: Any
+    """The stage, and the parity of the lap."""
+
+    @classmethod
+    def over(cls, memory: Any, stage_boxes: Any) -> "Ring":
+        barriers = cute.recast_ptr(memory + BOXES * BOX_BYTES, dtype=cutlass.Int64)
+        place = cute.make_rmem_tensor(2, Int32)
+        place.fill(0)
+        return cls(memory, stage_boxes, RING_BOXES // stage_boxes, barriers, barriers + _MOST_STAGES, place)
+
+    @property
+    def stage(self) -> Any:
+        return self._place[0]
+
+    @property
+    def first_box(self) -> Any:
+        return self.stage * self.stage_boxes
+
+    def advance(self) -> None:
+        wraps = self.stage + 1 == self.stages
+        self._place[0] = Int32(cutlass.select_(wraps, Int32(0), self.stage + 1))
+        self._place[1] ^= Int32(wraps)
 
     @cute.jit
-    def initialize(self, barriers: Any) -> None:
+    def initialize(self) -> None:
         thread = cute.arch.thread_idx()[0]
-        if thread < self.stages:
-            cute.arch.mbarrier_init(barriers + thread, 1)
-            cute.arch.mbarrier_init(barriers + self.stages + thread, (8 if self.wide else 4) * CLUSTER)
+        if thread < _MOST_STAGES:
+            cute.arch.mbarrier_init(self._filled + thread, 1)
+            cute.arch.mbarrier_init(self._emptied + thread, 8 * CLUSTER)
         cute.arch.mbarrier_init_fence()
         cute.arch.cluster_arrive()
         cute.arch.cluster_wait()
 
-    def await_filled(self, barriers: Any, position: Any) -> None:
-        cute.arch.mbarrier_wait(barriers + position % self.stages, position // self.stages & 1)
+    def await_filled(self) -> None:
+        cute.arch.mbarrier_wait(self._filled + self.stage, self._place[1])
 
-    def await_emptied(self, barriers: Any, position: Any) -> None:
-        cute.arch.mbarrier_wait(barriers + self.stages + position % self.stages, position // self.stages & 1 ^ 1)
+    def await_emptied(self) -> None:
+        cute.arch.mbarrier_wait(self._emptied + self.stage, self._place[1] ^ 1)
 
     @cute.jit
-    def release(self, barriers: Any, position: Any) -> None:
-        """Every reading warp tells every block of the cluster."""
+    def release(self, stage: Any) -> None:
+        """Every multiplying warp tells every block of the cluster."""
         lane = cute.arch.lane_idx()
         if lane < CLUSTER:
-            cute.arch.mbarrier_arrive(barriers + self.stages + position % self.stages, lane)
+            cute.arch.mbarrier_arrive(self._emptied + stage, lane)
 
     @cute.jit
-    def claim(self, barriers: Any, position: Any, boxes: Any) -> Any:
-        self.await_emptied(barriers, position)
-        filled = barriers + position % self.stages
+    def claim(self, boxes: Any) -> Any:
+        """Returns the barrier on which this many boxes must land."""
+        self.await_emptied()
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(filled, boxes * BOX_BYTES)
-        return filled
+            cute.arch.mbarrier_arrive_and_expect_tx(self._filled + self.stage, boxes * BOX_BYTES)
+        return self._filled + self.stage
 
     @cute.jit
-    def load_step(
-        self,
-        a: Any,
-        b: Any,
-        b_pair: Any,
-        shared: Any,
-        memory: Any,
-        barriers: Any,
-        position: Any,
-        tile: Any,
-        k: Any,
-        transposed: Any,
-    ) -> None:
-        """If the two blocks' tiles lie in one column, each loads half of B for both."""
-        count, box = self.part[1] // BOX, self.first_box(position)
-        matrix, row, col = tile[0], tile[1] // BOX, tile[2] // BOX
-        filled = self.claim(barriers, position, 2 + count)
-        for n in range_constexpr(2):
-            copy_box(a, memory, box + n, *_oriented(row + n, k, transposed > 1), matrix, tma_bar_ptr=filled)
-        if shared:
-            for n in range_constexpr(count // 2):
-                mine = cute.arch.block_idx()[0] % CLUSTER * (count // 2) + n
-                at = (*_oriented(col + mine, k, transposed > 0), matrix)
-                copy_box(b_pair, memory, box + 2 + mine, *at, tma_bar_ptr=filled, mcast_mask=cutlass.Int16(0b11))
-        else:
-            for n in range_constexpr(count):
-                copy_box(b, memory, box + 2 + n, *_oriented(col + n, k, transposed > 0), matrix, tma_bar_ptr=filled)
-
-    @cute.jit
-    def fill(self, tmas: Any, memory: Any, barriers: Any, work: Any, options: Options) -> None:
-        block, blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
-        position, transposed = cutlass.Uint32(0), options.transposed_operands
-        coming, partner = entry(work, block), entry(work, block ^ 1)
-        for turn in range(self.turns(work)):
-            tile = coming
-            shared = (tile[0] == partner[0]) & (tile[2] == partner[2]) & (tile[3] == partner[3])
-            index = cutlass.min(block + (turn + 1) * blocks, work.shape[0] - 1)
-            coming, partner = entry(work, index), entry(work, index ^ 1)
-            b, b_low = (tmas[B], tmas[B_PAIR]), (tmas[B_LOW], tmas[B_LOW_PAIR])
-            for step in cutlass.range(options.diagonal_steps, unroll=1):
-                self.load_step(
-                    tmas[A_LOW], *b, False, memory, barriers, position, tile, tile[1] // BOX + step, transposed
-                )
-                position += 1
-            for k in cutlass.range(tile[3] // BOX, tile[4] // BOX, unroll=1):
-                if const_expr(self.split):
-                    self.load_step(tmas[A], *b_low, shared, memory, barriers, position, tile, k, transposed)
-                    position += 1
-                self.load_step(
-                    tmas[A_LOW if self.split else A], *b, shared, memory, barriers, position, tile, k, transposed
-                )
-                position += 1
-            for n in range_constexpr(2):
-                for group in range_constexpr(2 if self.wide else 1):
-                    if n < options.addends:
-                        filled = self.claim(barriers, position, 4)
-                        for box in range_constexpr(4):
-                            right, down = divmod(box, self.part[0] // BOX)
-                            at = (tile[1] // BOX + group + down, tile[2] // BOX + right, tile[0])
-                            copy_box(
-                                tmas[ADDEND_0 + n], memory, self.first_box(position) + box, *at, tma_bar_ptr=filled
-                            )
-                        position += 1
-                    elif self.wide and n == 0:  # a wide tile's results leave through the ring
-                        self.claim(barriers, position, 0)
-                        position += 1
-        # The cluster's other blocks signal these barriers, so they must outlive their last use.
-        for last in range_constexpr(self.stages):
-            self.await_emptied(barriers, position + last)
+    def outlive_readers(self) -> None:
+        """The cluster's other block signals these barriers, so they must stay until it has."""
+        for _ in cutlass.range(self.stages, unroll=1):
+            self.await_emptied()
+            self.advance()
