@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .measure import Measurement, Verdict, judge, measure
+from .measure import Measurement, Verdict, measure
 from .opaque import call_opaque
 from .plan import COUNT, SKIPPED, Exchange, Measure, RowMeasure, RowTable, Sweep
 from .row_scales import look_up_rows, measure_rows
@@ -23,7 +23,7 @@ def execute(step: Step, engine: Engine) -> None:
         raw, present = shards.agree(
             step.updates, partial(engine.squared_norms, plan.active) if plan.measures_raw else None
         )
-        verdict = verdict if raw is None else judge(plan, raw, step.hyper, step.differentiated)
+        verdict = verdict if raw is None else engine.verdict(raw)
     elif plan.measures_raw:
         verdict = engine.verdict()
     step.finite = verdict.finite

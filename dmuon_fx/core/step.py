@@ -113,8 +113,8 @@ class Engine(Protocol):
     def line_squares(self, lines: tuple[Lines, ...]) -> Tensor:
         """A float64 vector: the sum of squares of each line of these leaves' updates."""
 
-    def verdict(self) -> Verdict:
-        """`judge` on the raw gradients' squared norms, where no other rank has a say."""
+    def verdict(self, squares: Tensor | None = None) -> Verdict:
+        """`judge` on the raw gradients' squared norms, which are given if other ranks have a share in them."""
 
     def sweep(self, sweep: Sweep) -> None: ...
 
