@@ -18,7 +18,7 @@ import dmuon_fx as fx
 
 from .core.engines import backend_report
 
-_PACKAGES = ("dmuon-fx", "torch", "optree", "einops", "numpy", "triton", "nvidia-cutlass-dsl")
+_PACKAGES = ("dmuon-fx", "torch", "optree", "einops", "numpy", "triton", "nvidia-cutlass-dsl", "llvmlite")
 # Wide, tall, odd and stacked matrices, and the two kinds of leaf that take AdamW.
 _SHAPES = {
     "up": (768, 256),

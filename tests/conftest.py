@@ -1,6 +1,7 @@
 """The `target` fixture and the markers.
 
-A test that takes `target` runs on cpu/torch, cuda/torch, cuda/triton and cuda/cute, with that backend forced.
+A test that takes `target` runs on cpu/torch, cuda/torch, cuda/triton and cuda/cute, with that backend forced, and on
+cpu/auto, which is the compiled loops.
 `@pytest.mark.interpreter` adds cpu/triton, which is slow. `@pytest.mark.gpu` keeps only the CUDA targets.
 """
 
@@ -15,6 +16,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 
 import dmuon_fx as fx
+from dmuon_fx.kernels import cpu
 
 
 class Target(NamedTuple):
@@ -22,16 +24,21 @@ class Target(NamedTuple):
     backend: str
 
     @property
+    def gpu_kernels(self):
+        """Whether they run, on a GPU or in the interpreter."""
+        return self.backend in ("triton", "cute")
+
+    @property
     def tolerance(self):
         """The relative error allowed in the polar factor of a well-conditioned float32 matrix."""
-        return 3e-3 if self.backend == "torch" else 2e-2
+        return 2e-2 if self.gpu_kernels else 3e-3
 
 
 def pytest_generate_tests(metafunc):
     if "target" not in metafunc.fixturenames:
         return
     marks = {mark.name for mark in metafunc.definition.iter_markers()}
-    on_cpu = [] if "gpu" in marks else ["torch", "triton"] if "interpreter" in marks else ["torch"]
+    on_cpu = [] if "gpu" in marks else ["torch", "auto"] + ["triton"] * ("interpreter" in marks)
     targets = [pytest.param(Target("cpu", backend), id=f"cpu-{backend}") for backend in on_cpu]
     for backend in ("torch", "triton", "cute"):
         targets.append(pytest.param(Target("cuda", backend), id=f"cuda-{backend}", marks=pytest.mark.gpu))
@@ -46,7 +53,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def target(request):
     device, backend = request.param
-    if backend != "torch":
+    if backend == "auto" and not cpu.is_available():
+        pytest.skip("needs the cpu extra")
+    if request.param.gpu_kernels:
         pytest.importorskip("triton")
     if (device, backend) == ("cpu", "triton") and torch.cuda.is_available():
         pytest.skip("Triton's interpreter is off where there is a GPU")

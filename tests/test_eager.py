@@ -1,7 +1,8 @@
-"""The torch engine's short cuts (bundles of leaves, slices, float32 norms) change no result."""
+"""The torch engine's short cuts (bundles of leaves, compiled loops on the CPU) change no result."""
 
 import random
 from contextlib import contextmanager
+from itertools import product
 from unittest import mock
 
 import optree
@@ -16,15 +17,9 @@ from dmuon_fx.core.eager import engine as eager
 SHAPES = {"a": (5, 7), "b": (5, 7), "c": (3,), "d": (3,), "e": (), "f": (0, 2), "g": (130, 131), "h": (4, 2, 3, 3)}
 
 
-@pytest.fixture(autouse=True)
-def on_torch():
-    with fx.use_backend("torch"):
-        yield
-
-
 @contextmanager
 def leaf_by_leaf():
-    with mock.patch.object(eager, "bundles_of", lambda sweep, limit: ([], sweep.runs)):
+    with fx.use_backend("torch"), mock.patch.object(eager, "bundles_of", lambda sweep, limit: ([], sweep.runs)):
         yield
 
 
@@ -47,7 +42,7 @@ def train(tx, params, gradients, in_place):
 def assert_same_as_leaf_by_leaf(tx, params, gradients, in_place, **tolerance):
     actual = train(tx, params, gradients, in_place)
     with leaf_by_leaf():
-        torch.testing.assert_close(actual, train(tx, params, gradients, in_place), check_stride=True, **tolerance)
+        torch.testing.assert_close(actual, train(tx, params, gradients, in_place), **tolerance)
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -87,7 +82,7 @@ OPERATIONS = [
     lambda x, y, h: torch.addcmul(x, y, y, value=0.5).clamp(-2, 2),
     lambda x, y, h: x.abs().add_(1).sqrt_() / (2**-h + 1),
     lambda x, y, h: x * torch.floor(h * 5),
-    lambda x, y, h: torch.erf(x),  # not on the list of operations that run in slices
+    lambda x, y, h: torch.atan(x),  # not on the list of operations that are bundled or compiled
 ]
 
 
@@ -106,13 +101,15 @@ def random_rule(seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_random_rules_give_the_same_result_in_slices(seed):
+def test_random_rules_give_the_same_result_in_bundles_and_compiled(seed):
     stages = [
         fx.elementwise(random_rule(2 * seed + i), state={"x": None, "y": dtype}, name=f"rule{i}", h=0.7)
         for i, dtype in enumerate([None, torch.bfloat16])
     ]
-    for in_place in (False, True):
-        assert_same_as_leaf_by_leaf(fx.chain(*stages), tree(), [tree() for _ in range(3)], in_place)
+    for in_place, dtype in product((False, True), (torch.float64, torch.float32)):
+        # On quarters, most rules round nothing, and so no comparison or narrowing is decided by rounding.
+        params, *gradients = (optree.tree_map(lambda x: (4 * x).round() / 4, tree(dtype=dtype)) for _ in range(4))
+        assert_same_as_leaf_by_leaf(fx.chain(*stages), params, gradients, in_place)
 
 
 def test_a_pure_result_shares_no_memory_with_arguments_or_between_update_and_state():

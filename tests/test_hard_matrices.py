@@ -41,4 +41,4 @@ def test_hard_matrices_stay_within_the_documented_tolerance(target, schedule):
     print("worst", target, schedule.name, {kind: [round(value, 4) for value in pair] for kind, pair in worst.items()})
     top, error = map(max, *worst.values())
     assert top < 1.2
-    assert error < (0.02 if target.backend == "torch" else 0.5)
+    assert error < (0.5 if target.gpu_kernels else 0.02)

@@ -22,7 +22,7 @@ pytest.importorskip("triton")
 
 @pytest.fixture
 def kernels(target):
-    if target.backend == "torch":
+    if not target.gpu_kernels:
         pytest.skip("has no kernels")
     return kernels_for(torch.empty(0, device=target.device).device)
 

@@ -64,7 +64,7 @@ def test_each_reading_normalizes_its_own_matrices_rows_and_only_scattered_rows_l
                 step = steps.setdefault((path, i), oracle.normalize_rows(0.5))
                 expected = step(oracle.polar(grad, fx.JORDAN) if orthogonalized else grad)
                 assert oracle.error(update, expected) < (target.tolerance if orthogonalized else 1e-6), path
-    assert slow == (set(LEAVES) if target.backend == "torch" else {"transposed"})
+    assert slow == ({"transposed"} if target.gpu_kernels else set(LEAVES))
 
 
 @pytest.mark.interpreter
@@ -131,7 +131,7 @@ def test_launches_and_calls_of_the_rule_do_not_grow_with_the_leaves(target):
         with mock.patch.object(Program, "run", autospec=True, side_effect=run) as programs:
             tx.update(grads, state)
         counts.append((rule.call_count, sum(len(call.args[0].launches) for call in programs.call_args_list)))
-    assert counts == [(2, 0 if target.backend == "torch" else 2)] * 2
+    assert counts == [(2, 2 if target.gpu_kernels else 0)] * 2
 
 
 def test_the_optimizer_steps_and_resumes_as_step__does(target):

@@ -143,8 +143,8 @@ def test_running_out_of_memory_writes_nothing_or_says_so(target, monkeypatch):
 
 @pytest.mark.interpreter
 def test_a_kernel_that_fails_to_compile_leaves_everything_as_it_was(target, monkeypatch):
-    if target.backend == "torch":
-        pytest.skip("compiles nothing")
+    if not target.gpu_kernels:
+        pytest.skip("compiles no Triton kernel")
     from dmuon_fx.kernels import program
 
     def broken(*args, **keywords):

@@ -1,4 +1,4 @@
-"""Orthogonalization in torch operations, by its plain route and by its differentiable one."""
+"""Orthogonalization in torch operations, plain and differentiable, and as compiled loops on the CPU."""
 
 from contextlib import contextmanager
 
@@ -7,6 +7,7 @@ import torch
 
 import dmuon_fx as fx
 import oracle
+from dmuon_fx.core.eager.engine import uses_llvm
 from dmuon_fx.kernels.torch_polar import orthogonalize_with_torch
 
 SCHEDULES = [fx.HALLEY, fx.halley(quintics=3), fx.POLAR_EXPRESS, fx.JORDAN, fx.Schedule(((1.5, 0.0, -0.5),) * 3)]
@@ -17,10 +18,17 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=[True, False], ids=["plain", "differentiable"])
+@pytest.fixture(params=["plain", "differentiable", "compiled"])
 def polar(request, device):
+    if request.param == "compiled" and not (device == "cpu" and uses_llvm()):
+        pytest.skip("needs the CPU and the cpu extra")
+
     def run(x, schedule=fx.HALLEY):
-        result = orthogonalize_with_torch(x.to(device).reshape(-1, *x.shape[-2:]), schedule, plain=request.param)
+        batch = x.to(device).reshape(-1, *x.shape[-2:])
+        if request.param == "compiled":
+            result = fx.orthogonalize(batch, schedule=schedule)
+        else:
+            result = orthogonalize_with_torch(batch, schedule, plain=request.param == "plain")
         assert result.dtype == x.dtype
         return result.reshape(x.shape).cpu()
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..kernels.schedules import Schedule
+from .eager.engine import uses_llvm
 from .engines import backend, kernels_for
 from .plan import Call, Exchange, Measure, Phase, Plan, RowMeasure, RowTable, Run, Sweep
 from .sharded.traffic import explain_sharding
@@ -13,7 +14,8 @@ from .tree import Leaf
 
 
 def explain(stages: Sequence[Stage], plan: Plan) -> str:
-    on_kernels = len({leaf.device for leaf in plan.leaves}) == 1 and kernels_for(plan.device) is not None
+    has_kernels = kernels_for(plan.device) is not None or (plan.device.type == "cpu" and uses_llvm())
+    on_kernels = has_kernels and len({leaf.device for leaf in plan.leaves}) == 1
     passes = ["norms of the raw gradients, in one read"] * plan.measures_raw
     passes += [line for phase in plan.phases for line in _passes(phase, on_kernels)]
     return "\n".join(

@@ -1,4 +1,4 @@
-"""Takes runs through their rules and matrices, leaf by leaf or in bundles."""
+"""Takes runs through their rules and matrices: leaf by leaf, in bundles, or as compiled loops on the CPU."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -66,12 +66,17 @@ class EagerEngine:
             return judge(step.plan, squares, step.hyper, differentiated)
 
     def sweep(self, sweep: Sweep) -> None:
-        step = self.step
         if self._compiles():
             from . import on_cpu
 
-            sweep = on_cpu.sweep(step, sweep)
-        if is_traced() or step.live is not None or step.in_place:  # a compiler fuses better than bundles do
+            sweep = on_cpu.sweep(self.step, sweep)
+        if sweep.runs:
+            self._sweep_with_torch(sweep)
+
+    def _sweep_with_torch(self, sweep: Sweep) -> None:
+        step = self.step
+        # A compiler fuses better than bundles do, and a bundle has one gate and makes new tensors.
+        if is_traced() or step.live is not None or step.in_place:
             return self._run_each(sweep.runs)
         bundles, rest = bundles_of(sweep, current_workspace_limit() // _COPIES)
         for bundle in bundles:
