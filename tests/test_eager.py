@@ -59,7 +59,8 @@ def test_leaves_of_any_size_match_the_oracle(in_place):
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
 def test_missed_and_skipped_steps_and_odd_layouts_change_nothing(in_place, dtype):
-    tx = fx.chain(fx.segment_clip(1.0), fx.muon(0.01, weight_decay=0.1, cautious_decay=True, schedule=fx.JORDAN))
+    cautious = dtype == torch.float64  # it turns on the update's sign, which coarser rounding can flip
+    tx = fx.chain(fx.segment_clip(1.0), fx.muon(0.01, weight_decay=0.1, cautious_decay=cautious, schedule=fx.JORDAN))
     params, gradients = tree(dtype=dtype), [tree(dtype=dtype) for _ in range(4)]
     params["h"], params["b"] = params["h"].contiguous(memory_format=torch.channels_last), params["b"].T.contiguous().T
     gradients[0]["c"] = None  # its count falls behind its neighbour's
@@ -161,14 +162,14 @@ class Counter(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("differentiated", [False, True])
-def test_small_leaves_share_their_arithmetic(differentiated):
+@pytest.mark.parametrize("method, differentiated", [("step_", False), ("update", False), ("update", True)])
+def test_small_leaves_share_their_arithmetic(method, differentiated):
     def roots(leaves):
         tx = fx.adamw_update(torch.tensor(0.1, requires_grad=differentiated))
         params = tree({str(i): (1 + i % 3,) for i in range(leaves)})
         state = tx.init(params)
         with Counter() as counter:
-            tx.update(params, state, params)
+            getattr(tx, method)(params, state, params)
         return counter.roots
 
     assert 0 < roots(2) == roots(100)

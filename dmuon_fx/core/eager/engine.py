@@ -75,8 +75,8 @@ class EagerEngine:
 
     def _sweep_with_torch(self, sweep: Sweep) -> None:
         step = self.step
-        # A compiler fuses better than bundles do, and a bundle has one gate and makes new tensors.
-        if is_traced() or step.live is not None or step.in_place:
+        # A compiler fuses better than bundles do, and a bundle has only one gate.
+        if is_traced() or step.live is not None or (step.in_place and not step.plain):
             return self._run_each(sweep.runs)
         bundles, rest = bundles_of(sweep, current_workspace_limit() // _COPIES)
         for bundle in bundles:
@@ -100,8 +100,13 @@ class EagerEngine:
             return torch.cat([x if x.ndim == 1 else x.reshape(-1) for x in map(pool.__getitem__, places)])
 
         def share_out(values: Tensor, pool: list[Any], places: list[int]) -> None:
-            for place, shape, x in zip(places, shapes, values.split_with_sizes(bundle.sizes), strict=True):
-                x = x if len(shape) == 1 else x.view(shape)
+            parts = values.split_with_sizes(bundle.sizes)
+            shaped = [x if len(shape) == 1 else x.view(shape) for x, shape in zip(parts, shapes, strict=True)]
+            if step.in_place and pool is not step.updates:
+                step.wrote = True
+                torch._foreach_copy_([pool[place] for place in places], shaped)
+                return
+            for place, x in zip(places, shaped, strict=True):
                 pool[place] = cast(x, pool[place].dtype) if pool is step.state else x
 
         counters = {slots[0]: slots for (_, name), slots in bundle.slots.items() if name == "count"}
@@ -109,14 +114,16 @@ class EagerEngine:
         state = {first: joined(step.state, slots) for first, slots in moments.items()}
         for first, slots in counters.items():
             state[first] = torch.cat([step.state[i].expand(size) for i, size in zip(slots, bundle.sizes, strict=True)])
-        index, reads = run.leaf.index, step.params is not None and any(use.reads_param for use in run.before)
+        index, applies = run.leaf.index, run.final and step.in_place
+        reads = applies or (step.params is not None and any(use.reads_param for use in run.before))
         params = {index: joined(step.params or (), bundle.indices)} if reads else step.params
         whole: Any = {"updates": {index: joined(step.updates, bundle.indices)}, "state": state, "params": params}
         engine = EagerEngine(replace(step, **whole))
         engine._keywords, engine._scales = self._keywords, self._scales
         engine.finish(run, engine.start(run))
 
-        share_out(whole["updates"][index], step.updates, bundle.indices)
+        name = "params" if applies else "updates"
+        share_out(whole[name][index], getattr(step, name), bundle.indices)
         for first, slots in moments.items():
             share_out(state[first], step.state, slots)
         counted = 1 if step.finite is None else step.finite.to(run.leaf.device)

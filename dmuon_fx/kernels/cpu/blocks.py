@@ -14,8 +14,8 @@ from .passes import sum_of_squares
 
 TASK_LENGTH = 12
 TILE = 16
-# The terms that are summed in registers before they join the total. Rounding adds up along a longer run.
-_RUN = 128
+# The blocks whose terms are summed in registers before they join the total. Rounding adds up along a longer run.
+_RUN = 2
 
 
 def _tasks(code: Code) -> Iterator[tuple[Value, Value]]:
@@ -43,10 +43,10 @@ def product(code: Code, side: int, registers: int, transposed: bool, precise: bo
         scale, shift, *addends = code.record(task + 48, 6, FLOAT64)
         for i in code.range(0, side):
             code.store(sums + i * sums_line, code.value(0, wide, side))
-        for first in code.range(0, blocks, _RUN // side):
+        for first in code.range(0, blocks, _RUN):
             for top in code.range(0, side, height):
                 rows = [Variable(code.value(0, FLOAT32, side)) for _ in range(height)]
-                for block in code.range(first, code.call("smin", first + _RUN // side, blocks)):
+                for block in code.range(first, code.call("smin", first + _RUN, blocks)):
                     left, right = arena + a + block * a_step + top * row_step, arena + b + block * (side * line)
                     for k in code.range(0, side):
                         factors, terms = left + k * term_step, code.load(right + k * line, FLOAT32, side)
