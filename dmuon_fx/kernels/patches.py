@@ -5,7 +5,8 @@ the diagonal, so patches differ in cost. All positions and sizes here count boxe
 """
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -18,8 +19,9 @@ BOX = 64
 WIDEST = 4
 CLUSTER = 2
 
-# In clock cycles: of a box's product, of loading a box while every SM does, and of a patch's start and end.
-_PRODUCT, _LOAD, _OVERHEAD = 128, 190, 1200
+# Clock cycles on an H100: of a box's product, of loading a box from L2, of the shortest step, and between patches.
+_PRODUCT, _LOAD, _STEP, _OVERHEAD = 128, 190, 400, 2500
+_BOXES_A_CYCLE = 0.2  # from device memory, for the whole GPU
 
 
 class Patch(NamedTuple):
@@ -37,13 +39,38 @@ class Strip(NamedTuple):
     width: int
 
 
-class Job(NamedTuple):
-    cost: int
-    patch: Patch
+FIELDS = len(Patch._fields) + 2 * CLUSTER * len(Strip._fields)
+
+
+class _Area(NamedTuple):
+    """A patch of any one matrix."""
+
+    col: int
+    first: int
+    end: int
     strips: tuple[Strip, ...]
 
+    @property
+    def depth(self) -> int:
+        return self.end - self.first
 
-FIELDS = len(Patch._fields) + 2 * CLUSTER * len(Strip._fields)
+    @property
+    def width(self) -> int:
+        return max(strip.width for strip in self.strips)
+
+    def columns(self, start: int, stop: int) -> "_Area":
+        strips = tuple(Strip(row, min(width, stop) - start) for row, width in self.strips if width > start)
+        return self._replace(col=self.col + start, strips=strips)
+
+
+class _Job(NamedTuple):
+    area: _Area
+    cost: float
+    fields: tuple[int, ...]
+    """Its entry in the table, after the matrix."""
+
+
+_Queue = list[tuple[int, _Job]]
 
 
 def work_table(product: Product, clusters: int) -> np.ndarray:
@@ -51,30 +78,27 @@ def work_table(product: Product, clusters: int) -> np.ndarray:
 
     Each patch goes to the cluster that is free first. So neighbours start together, and share their operands in L2.
     """
-    of_one = sorted(_jobs(product), key=_place)
-    order = [(matrix, job) for matrix in range(product.a.batch) for job in of_one]
-    order[-2 * clusters :] = sorted(order[-2 * clusters :], key=lambda entry: -entry[1].cost)
-    queues: list[list[tuple[int, Job]]] = [[] for _ in range(clusters)]
-    ends = [(0, cluster) for cluster in range(clusters)]
+    areas = sorted(_areas(product), key=lambda x: (-x.depth, x.strips[0].row * BOX // BAND_ROWS, x.col))
+    busy = min(clusters, product.a.batch * len(areas))
+    job = partial(_job, product, _traffic(product) * busy / _BOXES_A_CYCLE / sum(x.depth * x.width for x in areas))
+    jobs = list(map(job, areas))
+    order = [(matrix, one) for matrix in range(product.a.batch) for one in jobs]
+    order[-2 * clusters :] = sorted(order[-2 * clusters :], key=lambda entry: -entry[1].area.depth)
+    queues: list[_Queue] = [[] for _ in range(clusters)]
+    ends = [(0.0, cluster) for cluster in range(clusters)]
     for entry in order:
         end, cluster = ends[0]
         queues[cluster].append(entry)
         heapq.heapreplace(ends, (end + entry[1].cost, cluster))
-    _level(product, queues)
-    queues = [queue for queue in queues if queue]
-    table = np.zeros((len(queues), max(map(len, queues)), FIELDS), dtype=np.int32)
-    for turns, queue in zip(table, queues, strict=True):
-        turns[: len(queue)] = [(matrix, *job.patch[1:], *sum(job.strips, ())) for matrix, job in queue]
+    _level(queues, job)
+    table = np.zeros((sum(map(bool, queues)), max(map(len, queues)), FIELDS), dtype=np.int32)
+    for turns, queue in zip(table, filter(None, queues), strict=True):
+        turns[: len(queue)] = [(matrix, *one.fields) for matrix, one in queue]
     return table
 
 
-def _place(job: Job) -> tuple[int, ...]:
-    patch, row = job.patch, job.strips[0].row
-    return patch.first - patch.end, row * BOX // BAND_ROWS, patch.col, row
-
-
-def _jobs(product: Product) -> Iterator[Job]:
-    """A patch is two rows of tiles, in two columns that are equally deep."""
+def _areas(product: Product) -> Iterator[_Area]:
+    """Each is up to two rows of tiles, in two columns that are equally deep."""
     side = TILE // BOX
     tiles = sorted((first, end, col // WIDEST, row, col) for row, col, first, end in (product.tiles // BOX).tolist())
     for (first, end, _), columns in groupby(tiles, key=lambda tile: tile[:3]):
@@ -85,35 +109,45 @@ def _jobs(product: Product) -> Iterator[Job]:
             for row, col in places
             for n in range(side)
         }
-        strips = [Strip(*entry) for entry in widths.items()]
+        strips = tuple(Strip(*entry) for entry in widths.items())
         for top in range(0, len(strips), 2 * CLUSTER):
-            yield _job(product, left, first, end, strips[top : top + 2 * CLUSTER])
+            yield _Area(left, first, end, strips[top : top + 2 * CLUSTER])
 
 
-def _job(product: Product, col: int, first: int, end: int, strips: list[Strip]) -> Job:
-    strips = sorted((strip for strip in strips if strip.width > 0), key=lambda strip: -strip.width)
-    width, count = strips[0].width, len(strips)
+def _traffic(product: Product) -> int:
+    """The fewest boxes that one matrix moves to and from device memory."""
+    side, depths = TILE // BOX, dict[tuple[bool, int], int]()
+    other = product.a != product.b
+    for row, col, first, end in (product.tiles // BOX).tolist():
+        for line in ((False, row), (other, col)):
+            depths[line] = max(depths.get(line, 0), end - first)
+    planes = 1 + product.mirror + sum(plane != product.a for _, plane in product.addends)
+    return sum(depths.values()) * side * (2 if product.b_low else 1) + len(product.tiles) * side**2 * planes
+
+
+def _job(product: Product, memory_cycles: float, area: _Area) -> _Job:
+    """`memory_cycles` is a column's share in a step. Where rows are few, it sets the pace."""
+    width = area.width
     b_holds_a = (product.a, product.a_low) == (product.b, product.b_low)
-    b_holds_a = b_holds_a and all(col <= strip.row < col + width for strip in strips)
-    strips += [Strip(0, 0)] * (2 * CLUSTER - count)
-    blocks = (strips[0], strips[3]), (strips[1], strips[2])  # evens out a triangle
+    b_holds_a = b_holds_a and all(area.col <= strip.row < area.col + width for strip in area.strips)
+    strips = sorted(area.strips, key=lambda strip: -strip.width) + [Strip(0, 0)] * (2 * CLUSTER - len(area.strips))
+    blocks = [(strips[n], strips[-1 - n]) for n in range(CLUSTER)]  # evens out a triangle
     products = max(a.width + b.width for a, b in blocks) * (3 if product.b_low else 1)
-    loads = (width + (0 if b_holds_a else count)) * (2 if product.b_low else 1)
-    cost = _OVERHEAD + (end - first) * max(products * _PRODUCT, loads * _LOAD // CLUSTER)
-    return Job(cost, Patch(0, col, width, first, end, b_holds_a), blocks[0] + blocks[1])
+    loads = (width + (0 if b_holds_a else len(area.strips))) * (2 if product.b_low else 1) / CLUSTER
+    cost = _OVERHEAD + area.depth * max(products * _PRODUCT, loads * _LOAD, _STEP, width * memory_cycles)
+    patch = Patch(0, area.col, width, area.first, area.end, b_holds_a)
+    return _Job(area, cost, (*patch[1:], *(field for block in blocks for strip in block for field in strip)))
 
 
-def _level(product: Product, queues: list[list[tuple[int, Job]]]) -> None:
+def _level(queues: Sequence[_Queue], job: Callable[[_Area], _Job]) -> None:
     """While it helps, gives half of the patch that ends last to the cluster that is free first."""
-    ends = [sum(job.cost for _, job in queue) for queue in queues]
+    ends = [sum(one.cost for _, one in queue) for queue in queues]
     while True:
         last, free = ends.index(max(ends)), ends.index(min(ends))
-        matrix, (cost, patch, strips) = queues[last][-1]
-        if patch.width == 1:
+        matrix, (area, cost, _) = queues[last][-1]
+        if area.width == 1:
             return
-        cut, depth = patch.width // 2, (patch.first, patch.end)
-        left = _job(product, patch.col, *depth, [Strip(row, min(width, cut)) for row, width in strips])
-        right = _job(product, patch.col + cut, *depth, [Strip(row, width - cut) for row, width in strips])
+        left, right = job(area.columns(0, area.width // 2)), job(area.columns(area.width // 2, WIDEST))
         if max(ends[last] - cost + left.cost, ends[free] + right.cost) >= ends[last]:
             return
         queues[last][-1] = (matrix, left)

@@ -48,3 +48,14 @@ def copy_fragment(mma: Any, matrix: Any, fragment: Any, store: bool, transposed:
         cute.copy(copy, mine.retile(fragment), mine.partition_D(matrix))
     else:
         cute.copy(copy, mine.partition_S(matrix), mine.retile(fragment))
+
+
+def first_of_thread() -> tuple[Any, Any]:
+    """The row and column, within a box, of this thread's first sum."""
+    thread = cute.arch.thread_idx()[0] % GROUP
+    return thread // 32 * 16 + thread % 32 // 4, thread % 4 * 2
+
+
+def offsets(n: int) -> tuple[int, int]:
+    """How far down and right a thread's `n`th sum in a box lies from its first."""
+    return n // 2 % 2 * 8, n // 4 * 8 + n % 2

@@ -32,6 +32,7 @@ class HopperKernels(TritonKernels):
             processors -= _SPARE_PROCESSORS
         table = work_table(p, processors // CLUSTER)
         split, widest = p.b_low is not None, int(table[..., Patch._fields.index("width")].max())
+        assert not split or (widest <= 2 and not p.a.transposed)
         work, kernel = torch.from_numpy(table).to(self.device), compiled(HopperProduct())
         weights, addends = zip(*p.addends, *[(0.0, p.out)] * (2 - len(p.addends)), strict=True)
         planes = (p.a, p.a_low or p.a, p.b, p.b_low or p.b, *addends, p.out, p.out_low or p.out)

@@ -9,11 +9,11 @@ from typing import Any
 import cutlass
 from cutlass import Int16, Int32, cute, range_constexpr
 
-from ..patches import CLUSTER
+from ..patches import CLUSTER, WIDEST, Patch
 from .boxes import copy_box
 from .form import A_LOW, ADDEND_0, A, B, Options
-from .ring import Ring
-from .work import Patch, own_patch, own_strip, prefetch, rank
+from .ring import SMALLEST_STAGE, Ring
+from .work import Work, rank
 
 
 def _load(tma: Any, ring: Ring, box: Any, line: Any, k: Any, matrix: Any, transposed: Any, **how: Any) -> None:
@@ -22,23 +22,22 @@ def _load(tma: Any, ring: Ring, box: Any, line: Any, k: Any, matrix: Any, transp
 
 
 @cute.jit
-def _load_steps(tmas: Any, ring: Ring, patch: Patch, strips: Any, options: Options) -> None:
+def _load_steps(tmas: Any, ring: Ring, patch: Patch, strips: Any, options: Options, planes: cutlass.Constexpr) -> None:
     """Each block loads half of B for both."""
     a_transposed, b_transposed = options.transposed_operands > 1, options.transposed_operands > 0
     loads_a = [(strip.width > 0) & (patch.b_holds_a == 0) for strip in strips]
-    boxes = (Int32(loads_a[0]) + Int32(loads_a[1]) + patch.width) << options.split
+    boxes, own = (Int32(loads_a[0]) + Int32(loads_a[1]) + patch.width) * planes, rank()
     for k in cutlass.range(patch.first, patch.end, unroll=1):
         filled = ring.claim(boxes)
-        for low in range_constexpr(2):
-            if options.split >= low:
-                half = low * ring.stage_boxes // 2
-                for n in cutlass.range(rank(), patch.width, CLUSTER, unroll=1):
-                    at = (patch.col + n, k, patch.matrix, b_transposed)
-                    _load(tmas[B + low], ring, half + 2 + n, *at, tma_bar_ptr=filled, mcast_mask=Int16(0b11))
-                for group in range_constexpr(2):
-                    if loads_a[group]:
-                        at = (strips[group].row, k, patch.matrix, a_transposed)
-                        _load(tmas[A + low], ring, half + group, *at, tma_bar_ptr=filled)
+        for low in range_constexpr(planes):
+            for n in range_constexpr(0, WIDEST // planes, CLUSTER):
+                if own + n < patch.width:
+                    at = (low * SMALLEST_STAGE + 2 + own + n, patch.col + own + n, k, patch.matrix, b_transposed)
+                    _load(tmas[B + low], ring, *at, tma_bar_ptr=filled, mcast_mask=Int16(2**CLUSTER - 1))
+            for group in range_constexpr(2):
+                if loads_a[group]:
+                    at = (low * SMALLEST_STAGE + group, strips[group].row, k, patch.matrix, a_transposed)
+                    _load(tmas[A + low], ring, *at, tma_bar_ptr=filled)
         ring.advance()
 
 
@@ -68,13 +67,15 @@ def _load_addend(tma: Any, ring: Ring, patch: Patch, strips: Any) -> None:
 
 
 @cute.jit
-def fill(tmas: Any, ring: Ring, work: Any, factors: Any, options: Options) -> None:
-    for turn in cutlass.range(work.shape[1], unroll=1):
-        patch, strips = own_patch(work, turn), [own_strip(work, turn, group) for group in (0, 1)]
-        prefetch(work, turn + 1)
+def fill(tmas: Any, ring: Ring, work: Work, factors: Any, options: Options) -> None:
+    for turn in cutlass.range(work.turns, unroll=1):
+        taken = work.take(turn, 0, 1)
+        patch, strips = taken[0], taken[1:]
         cute.arch.prefetch((factors.iterator + patch.matrix).llvm_ptr, cache_level="L1")  # for the other warps
         if patch.width > 0:
-            _load_steps(tmas, ring, patch, strips, options)
+            for split in range_constexpr(2):
+                if options.split == split:
+                    _load_steps(tmas, ring, patch, strips, options, 1 + split)
             if options.low_diagonal != 0:
                 _load_low_diagonal(tmas, ring, patch, strips, options)
             for n in range_constexpr(2):

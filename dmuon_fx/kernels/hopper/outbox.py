@@ -1,83 +1,139 @@
-"""A warpgroup's finished strip waits in spare registers, and leaves box by box under the next strip's wgmma."""
+"""A warpgroup's finished strip waits in spare registers, and leaves in parcels under the next strip's wgmma.
+
+A parcel is two boxes, plain or transposed. The warpgroup writes it to shared memory, and a warp of its own stores it.
+"""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Float16, Int32, cute, range_constexpr
 
-from ..patches import WIDEST
-from .boxes import BOX, GROUP, SUMS, copy_box, copy_fragment, view
+from ..patches import BOX, WIDEST, Patch, Strip
+from .boxes import GROUP, SUMS, copy_box, copy_fragment, first_of_thread, offsets, view
+from .form import OUT, OUT_LOW, Options
 from .ring import RING_BOXES
+from .work import Work
 
-_UNSENT, _MATRIX, _ROW, _COL, _SLOT, _SYMMETRIC = range(6)
+# The first box of each parcel, and whether it is transposed.
+_PARCELS = [(first, transposed) for first in (0, 2) for transposed in (True, False)]
+# Named barriers, one for each warpgroup from here on.
+_FREE, _WRITTEN, _TURNED = 1, 3, 5
 
 
-@cute.jit
-def _copy_lower_half_up(memory: Any, slot: Any) -> None:
-    """Threads walk along wrapped diagonals, which spreads them over the banks."""
-    box, thread = view(memory, BOX, BOX)[None, None, slot], cute.arch.thread_idx()[0]
-    for n in cutlass.range(BOX // 4, unroll=4):
-        i, j = thread % BOX, (thread + 1 + 2 * n + thread // BOX % 2) % BOX
-        i, j = cutlass.min(i, j), cutlass.max(i, j)
-        box[i, j] = box[j, i]
+class Boxes(NamedTuple):
+    """Each has a bit for each box of a strip."""
+
+    plain: Any
+    transposed: Any
+    symmetric: Any
+    """Takes its upper half from its transpose."""
+
+    def parcels(self) -> Any:
+        """A bit for each that is needed."""
+        masks = {True: self.transposed | self.symmetric, False: self.plain}
+        return sum(Int32(masks[turned] >> first & 3 != 0) << n for n, (first, turned) in enumerate(_PARCELS))
+
+
+def boxes_to_store(patch: Patch, strip: Strip, options: Options) -> tuple[Boxes, Boxes]:
+    """Of the low plane, and of the high one."""
+    every, place = (1 << strip.width) - 1, strip.row - patch.col
+    diagonal = Int32((place >= 0) & (place < strip.width)) << place % WIDEST
+    mirrored, transposed = options.mirror * (every & ~diagonal), options.transposed * every
+    lows = options.keeps_low * (every & ~mirrored)
+    symmetric = options.mirror * (diagonal & ~lows)  # a low plane fits only the box's own high one
+    low = Boxes(lows & ~transposed, lows & transposed, Int32(0))
+    return low, Boxes(every & ~transposed, transposed | mirrored, symmetric)
+
+
+def _take_upper_half(words: Any, source: Any) -> None:
+    i, j = first_of_thread()
+    for n in range(SUMS // 2):
+        down, right = offsets(2 * n)
+        below = i - j - (right - down)
+        kept = Int32(cutlass.select_(below > 0, Int32(-1), Int32(0xFFFF) * Int32(below == 0)))
+        words[n] = words[n] & kept | source[n] & ~kept
 
 
 @dataclass(frozen=True)
 class Outbox:
-    """The warpgroup has two boxes of shared memory, and uses them in turn."""
-
     mma: Any
     memory: Any
-    warp: Any
+    group: Any
     words: Any
     """Two fp16 in each."""
-    _state: Any
+    _bits: Any
+    """Of the parcels to send, and of the symmetric box."""
 
     @classmethod
-    def empty(cls, mma: Any, memory: Any, warp: Any) -> "Outbox":
-        state = cute.make_rmem_tensor(6, Int32)
-        state.fill(0)
-        return cls(mma, memory, warp, cute.make_rmem_tensor(WIDEST * SUMS // 2, Int32), state)
+    def empty(cls, mma: Any, memory: Any, group: Any) -> "Outbox":
+        bits = cute.make_rmem_tensor(2, Int32)
+        bits.fill(0)
+        return cls(mma, memory, group, cute.make_rmem_tensor(WIDEST * SUMS // 2, Int32), bits)
 
-    def values(self, box: int) -> Any:
-        start = cute.recast_ptr(self.words.iterator + box * SUMS // 2, dtype=Float16)
-        return cute.make_tensor(start, self.mma.partition_shape_C((BOX, BOX)))
+    @property
+    def is_full(self) -> Any:
+        return self._bits[0] != 0
 
-    def address(self, matrix: Any, row: Any, col: Any, plain: Any, transposed: Any, symmetric: Any = 0) -> None:
-        """The last three have a bit for each box that is to be stored that way."""
-        state = self._state
-        state[_MATRIX], state[_ROW], state[_COL] = matrix, row, col
-        state[_UNSENT], state[_SYMMETRIC] = plain | transposed << WIDEST, Int32(symmetric)
+    def words_of(self, box: int) -> Any:
+        return cute.make_tensor(self.words.iterator + box * SUMS // 2, SUMS // 2)
 
-    @cute.jit
-    def send_one(self, tma: Any) -> None:
-        state, group = self._state, self.warp // 4
-        if state[_UNSENT] != 0:
-            bit = state[_UNSENT] & -state[_UNSENT]
-            number, slot = Int32(cute.arch.popc(bit - 1)), RING_BOXES + 2 * group + state[_SLOT]
-            state[_UNSENT] ^= bit
-            state[_SLOT] ^= 1
-            if self.warp % 4 == 0:
-                cute.arch.cp_async_bulk_wait_group(1, read=True)
-            cute.arch.barrier(barrier_id=1 + group, number_of_threads=GROUP)
-            for n in range_constexpr(2 * WIDEST):
-                if number == n:
-                    box = view(self.memory, BOX, BOX, n >= WIDEST)[None, None, slot]
-                    copy_fragment(self.mma, box, self.values(n % WIDEST), store=True, transposed=n >= WIDEST)
-            if bit == state[_SYMMETRIC]:
-                cute.arch.barrier(barrier_id=1 + group, number_of_threads=GROUP)
-                _copy_lower_half_up(self.memory, slot)
-            cute.arch.fence_proxy("async.shared", space="cta")
-            cute.arch.barrier(barrier_id=1 + group, number_of_threads=GROUP)
-            if self.warp % 4 == 0:
-                row, col = state[_ROW], state[_COL] + number % WIDEST
-                if number >= WIDEST:
-                    row, col = col, row
-                copy_box(tma, self.memory, slot, row, col, state[_MATRIX], store=True)
-                cute.arch.cp_async_bulk_commit_group()
+    def values(self, words: Any) -> Any:
+        return cute.make_tensor(cute.recast_ptr(words.iterator, dtype=Float16), self.mma.partition_shape_C((BOX, BOX)))
+
+    def post(self, boxes: Boxes) -> None:
+        self._bits[0], self._bits[1] = boxes.parcels(), boxes.symmetric
+
+    def _copy(self, words: Any, slot: int, store: bool, transposed: bool = False) -> None:
+        box = view(self.memory, BOX, BOX, transposed)[None, None, RING_BOXES + 2 * self.group + slot]
+        copy_fragment(self.mma, box, self.values(words), store, transposed)
 
     @cute.jit
-    def send_all(self, tma: Any) -> None:
-        for _ in cutlass.range(cute.arch.popc(self._state[_UNSENT]), unroll=1):
-            self.send_one(tma)
+    def send_one(self) -> None:
+        bit = self._bits[0] & -self._bits[0]
+        self._bits[0] ^= bit
+        cute.arch.barrier(barrier_id=_FREE + self.group, number_of_threads=GROUP + 32)
+        for n in range_constexpr(len(_PARCELS)):
+            first, transposed = _PARCELS[n]
+            if bit & 1 << n != 0:
+                for slot in range_constexpr(2):
+                    self._copy(self.words_of(first + slot), slot, True, transposed)
+                for slot in range_constexpr(2 * transposed):
+                    if self._bits[1] & 1 << first + slot != 0:
+                        cute.arch.barrier(barrier_id=_TURNED + self.group, number_of_threads=GROUP)
+                        opposite = cute.make_rmem_tensor(SUMS // 2, Int32)
+                        self._copy(opposite, slot, False)
+                        _take_upper_half(self.words_of(first + slot), opposite)
+        cute.arch.fence_proxy("async.shared", space="cta")
+        cute.arch.barrier_arrive(barrier_id=_WRITTEN + self.group, number_of_threads=GROUP + 32)
+
+    @cute.jit
+    def send_all(self) -> None:
+        for _ in cutlass.range(cute.arch.popc(self._bits[0]), unroll=1):
+            self.send_one()
+
+
+@cute.jit
+def _store(tma: Any, memory: Any, group: Any, patch: Patch, strip: Strip, boxes: Boxes) -> None:
+    parcels = boxes.parcels()
+    for n in range_constexpr(len(_PARCELS)):
+        first, transposed = _PARCELS[n]
+        if parcels & 1 << n != 0:
+            cute.arch.barrier_arrive(barrier_id=_FREE + group, number_of_threads=GROUP + 32)
+            cute.arch.barrier(barrier_id=_WRITTEN + group, number_of_threads=GROUP + 32)
+            for slot in range_constexpr(2):
+                at = (strip.row, patch.col + first + slot)[:: 1 - 2 * transposed]
+                if boxes[transposed] & 1 << first + slot != 0:
+                    copy_box(tma, memory, RING_BOXES + 2 * group + slot, *at, patch.matrix, store=True)
+            cute.arch.cp_async_bulk_commit_group()
+            cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+
+@cute.jit
+def store_parcels(tmas: Any, memory: Any, work: Work, options: Options, group: Any) -> None:
+    """The storing warp of one warpgroup."""
+    for turn in cutlass.range(work.turns, unroll=1):
+        patch, strip = work.take(turn, group)
+        low, high = boxes_to_store(patch, strip, options)
+        _store(tmas[OUT_LOW], memory, group, patch, strip, low)
+        _store(tmas[OUT], memory, group, patch, strip, high)

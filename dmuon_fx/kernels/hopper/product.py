@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Float16, Float32, Int32, cute, range_constexpr
+from cutlass import Float16, Float32, Int32, const_expr, cute, range_constexpr
 from cutlass._mlir.dialects import llvm
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 
@@ -16,11 +16,15 @@ from .boxes import BOX, GROUP, SUMS, swizzled, view
 from .epilogue import finish
 from .form import B_LOW, OUT, B, Options
 from .loader import fill
-from .outbox import Outbox
-from .ring import SHARED_BYTES, Ring
-from .work import own_patch, own_strip, prefetch
+from .outbox import Outbox, store_parcels
+from .ring import SHARED_BYTES, SMALLEST_STAGE, Ring
+from .work import Work
 
-_ORIENTATIONS = 3
+# An instruction's orientation and width are constants, so each has a loop of its own. The third entry says "split".
+_FORMS = [(t, n, False) for t in range(3) for n in range(1, WIDEST + 1)] + [
+    (t, n, True) for t in (0, 1) for n in (1, 2)
+]
+_IDLE = (0, 0, False)
 
 
 def _mma(transposed_operands: int, width: int) -> Any:
@@ -43,16 +47,20 @@ def _wgmmas(transposed_operands: int, width: int, total: Any, memory: Any, a_box
 
 
 @cute.jit
-def _multiply(options: Options, width: Any, *operands: Any) -> None:
-    """Starts one product, and waits for those before it. An instruction's width and orientation are constants."""
-    for transposed in range_constexpr(_ORIENTATIONS):
-        if options.transposed_operands == transposed:
-            for n in range_constexpr(1, WIDEST + 1):
-                if width == n:
-                    _wgmmas(transposed, n, *operands)
-    if width == 0:
-        warpgroup.wait_group(0)
-    warpgroup.wait_group(1)
+def _steps(form: cutlass.Constexpr, total: Any, ring: Ring, a_box: Any, first: Any, end: Any) -> None:
+    """The last step is left running, with its stage held."""
+    transposed, width, split = form
+    for step in cutlass.range(first, end, unroll=1):
+        a, b = ring.first_box + a_box, ring.first_box + 2
+        ring.await_filled()
+        if const_expr(width):
+            _wgmmas(transposed, width, total, ring.memory, a, b, step > 0)
+        warpgroup.wait_group(min(width, 1))
+        ring.release()
+        ring.hold()
+        if const_expr(split):
+            _wgmmas(transposed, width, total, ring.memory, a + SMALLEST_STAGE, b, True)
+            _wgmmas(transposed, width, total, ring.memory, a, b + SMALLEST_STAGE, True)
 
 
 def _pin(total: Any) -> None:
@@ -83,53 +91,55 @@ def _carry(total: Any, carry: Any, width: Any, take_out: cutlass.Constexpr) -> N
 
 
 @cute.jit
-def _accumulate(out: Any, total: Any, ring: Ring, outbox: Outbox, patch: Patch, strip: Strip, options: Options) -> None:
+def _accumulate(total: Any, ring: Ring, outbox: Outbox, patch: Patch, strip: Strip, options: Options) -> None:
     """Leaves the outbox empty."""
-    group, depth = outbox.warp // 4, patch.end - patch.first
-    steps, half = depth + 2 * options.low_diagonal, ring.stage_boxes // 2
-    a_box = 2 + strip.row - patch.col if patch.b_holds_a != 0 else group
-    first, held, more = Int32(0), Int32(0), cutlass.Boolean(True)
+    depth = patch.end - patch.first
+    steps = depth + 2 * options.low_diagonal
+    a_box = 2 + strip.row - patch.col if patch.b_holds_a != 0 else outbox.group
+    form = (3 * options.split + options.transposed_operands) * WIDEST + strip.width
+    step, more = Int32(0), cutlass.Boolean(True)
     while more:  # in a `for` loop, ptxas would run the wgmmas one at a time
-        end = cutlass.min(first + options.flush_steps, steps)
-        for step in cutlass.range(first, end, unroll=1):
-            width = strip.width if (step < depth) | (step - depth == group) else Int32(0)
-            ring.await_filled()
-            for term in cutlass.range(1 + 2 * options.split, unroll=1):  # high·high, low·high, high·low
-                a, b = ring.first_box + a_box + (term & 1) * half, ring.first_box + 2 + (term >> 1) * half
-                _multiply(options, width, total, ring.memory, a, b, step + term > 0)
-                if (term == 0) & (step > first):
-                    ring.release(held)
-            held = ring.stage
-            ring.advance()
-            outbox.send_one(out)
-        outbox.send_all(out)
+        flush_at, unfinished = cutlass.min(step + options.flush_steps, steps), cutlass.Boolean(True)
+        while unfinished:
+            end = cutlass.min(flush_at, cutlass.max(depth, step + 1))
+            if outbox.is_full:  # its parcels, four at most, go at even intervals
+                end = cutlass.min(end, step + cutlass.max(cutlass.min(depth, options.flush_steps) // 5, 1))
+            if (strip.width > 0) & ((step < depth) | (step - depth == outbox.group)):
+                for n in range_constexpr(len(_FORMS)):
+                    transposed, width, split = _FORMS[n]
+                    if form == (3 * split + transposed) * WIDEST + width:
+                        _steps(_FORMS[n], total, ring, a_box, step, end)
+            else:
+                _steps(_IDLE, total, ring, a_box, step, end)
+            if outbox.is_full:
+                outbox.send_one()
+            step, unfinished = end, (end < flush_at) | outbox.is_full
         warpgroup.wait_group(0)
         _pin(total)
-        ring.release(held)
-        if end < steps:
-            if first == 0:
+        ring.release()
+        more = step < steps
+        if more:
+            if step == options.flush_steps:
                 outbox.words.fill(0)
             _carry(total, outbox.words, strip.width, take_out=True)
-        first, more = end, end < steps
     if options.flush_steps < steps:
         _carry(total, outbox.words, strip.width, take_out=False)
 
 
 @cute.jit
-def _consume(tmas: Any, ring: Ring, work: Any, factors: Any, options: Options, warp: Any) -> None:
+def _consume(ring: Ring, work: Work, factors: Any, options: Options, group: Any) -> None:
     mma = _mma(0, 1)
-    total, outbox = cute.make_rmem_tensor(WIDEST * SUMS, Float32), Outbox.empty(mma, ring.memory, warp)
+    total, outbox = cute.make_rmem_tensor(WIDEST * SUMS, Float32), Outbox.empty(mma, ring.memory, group)
     boxes = [cute.make_tensor(total.iterator + n * SUMS, mma.partition_shape_C((BOX, BOX))) for n in range(WIDEST)]
-    for turn in cutlass.range(work.shape[1], unroll=1):
-        patch, strip = own_patch(work, turn), own_strip(work, turn, warp // 4)
+    for turn in cutlass.range(work.turns, unroll=1):
+        patch, strip = work.take(turn, group)
         if patch.width > 0:
-            _accumulate(tmas[OUT], total, ring, outbox, patch, strip, options)
+            _accumulate(total, ring, outbox, patch, strip, options)
             scale = options.scale
             for _ in cutlass.range(options.factor_power, unroll=1):
                 scale *= factors[patch.matrix]
-            finish(tmas, boxes, ring, outbox, patch, strip, scale, options)
-    outbox.send_all(tmas[OUT])
-    cute.arch.cp_async_bulk_wait_group(0, read=True)
+            finish(boxes, ring, outbox, patch, strip, scale, options)
+    outbox.send_all()
 
 
 @dataclass(frozen=True)
@@ -153,18 +163,20 @@ class HopperProduct:
         )
 
     @cute.kernel
-    def kernel(self, tmas: Any, work: Any, factors: Any, options: Options) -> None:
+    def kernel(self, tmas: Any, table: Any, factors: Any, options: Options) -> None:
+        work = Work.at_start(table)
         ring = Ring.over(cute.arch.get_dyn_smem(cutlass.Int8, alignment=1024), options.stage_boxes)
         warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] // 32)
         if warp == 8:
-            prefetch(work, 0)
             for n in range_constexpr(len(tmas)):
                 cpasync.prefetch_descriptor(tmas[n][0])
         ring.initialize()
         if warp >= 8:
-            cute.arch.setmaxregister_decrease(40)
+            cute.arch.setmaxregister_decrease(24)
             if warp == 8:
                 fill(tmas, ring, work, factors, options)
+            elif warp < 11:
+                store_parcels(tmas, ring.memory, work, options, warp - 9)
         else:
-            cute.arch.setmaxregister_increase(232)
-            _consume(tmas, ring, work, factors, options, warp)
+            cute.arch.setmaxregister_increase(240)
+            _consume(ring, work, factors, options, warp >> 2)

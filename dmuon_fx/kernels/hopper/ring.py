@@ -25,13 +25,17 @@ class Ring:
     _filled: Any
     _emptied: Any
     _place: Any
-    """The stage, and the parity of the lap."""
+    """The stage, the parity of the lap, and the stage that is held or -1."""
 
     @classmethod
     def over(cls, memory: Any, stage_boxes: Any) -> "Ring":
+        # Hides where the address comes from, or the compiler would work it out again in every step.
+        memory = cute.make_ptr(
+            cutlass.Int8, cute.arch.make_warp_uniform(memory.toint()), memory.memspace, assumed_align=1024
+        )
         barriers = cute.recast_ptr(memory + BOXES * BOX_BYTES, dtype=cutlass.Int64)
-        place = cute.make_rmem_tensor(2, Int32)
-        place.fill(0)
+        place = cute.make_rmem_tensor(3, Int32)
+        place[0], place[1], place[2] = Int32(0), Int32(0), Int32(-1)
         return cls(memory, stage_boxes, RING_BOXES // stage_boxes, barriers, barriers + _MOST_STAGES, place)
 
     @property
@@ -54,7 +58,7 @@ class Ring:
             cute.arch.mbarrier_init(self._filled + thread, 1)
             cute.arch.mbarrier_init(self._emptied + thread, 8 * CLUSTER)
         cute.arch.mbarrier_init_fence()
-        cute.arch.cluster_arrive()
+        cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
 
     def await_filled(self) -> None:
@@ -63,12 +67,18 @@ class Ring:
     def await_emptied(self) -> None:
         cute.arch.mbarrier_wait(self._emptied + self.stage, self._place[1] ^ 1)
 
+    def hold(self) -> None:
+        """Moves on, but keeps the stage until `release`."""
+        self._place[2] = self.stage
+        self.advance()
+
     @cute.jit
-    def release(self, stage: Any) -> None:
+    def release(self) -> None:
         """Every multiplying warp tells every block of the cluster."""
         lane = cute.arch.lane_idx()
-        if lane < CLUSTER:
-            cute.arch.mbarrier_arrive(self._emptied + stage, lane)
+        if (lane < CLUSTER) & (self._place[2] >= 0):
+            cute.arch.mbarrier_arrive(self._emptied + self._place[2], lane)
+        self._place[2] = Int32(-1)
 
     @cute.jit
     def claim(self, boxes: Any) -> Any:

@@ -1,9 +1,10 @@
 """Reads the table from `patches.py` inside the kernel."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import cute
+from cutlass import Int32, cute
 
 from ..patches import CLUSTER, FIELDS, Patch, Strip
 
@@ -12,20 +13,34 @@ def rank() -> Any:
     return cute.arch.block_idx()[0] % CLUSTER
 
 
-def _fields(work: Any, turn: Any, first: Any, count: int) -> list[Any]:
-    return [work[cute.arch.block_idx()[0] // CLUSTER, turn, first + field] for field in range(count)]
+@dataclass(frozen=True)
+class Work:
+    """A warp's place in its cluster's turns. Each lane reads one field, a turn before it is needed."""
 
+    table: Any
+    _coming: Any
 
-def own_patch(work: Any, turn: Any) -> Patch:
-    return Patch(*_fields(work, turn, 0, len(Patch._fields)))
+    @classmethod
+    def at_start(cls, table: Any) -> "Work":
+        work = cls(table, cute.make_rmem_tensor(1, Int32))
+        work._read(0)
+        return work
 
+    @property
+    def turns(self) -> Any:
+        return self.table.shape[1]
 
-def own_strip(work: Any, turn: Any, group: Any) -> Strip:
-    return Strip(*_fields(work, turn, len(Patch._fields) + 2 * (2 * rank() + group), 2))
+    def _read(self, turn: Any) -> None:
+        field = cutlass.min(cute.arch.lane_idx(), FIELDS - 1)
+        self._coming[0] = self.table[cute.arch.block_idx()[0] // CLUSTER, turn, field]
 
+    def take(self, turn: Any, *groups: Any) -> tuple[Any, ...]:
+        """The patch, and these warpgroups' strips."""
+        entry = self._coming[0]
+        self._read(cutlass.min(turn + 1, self.turns - 1))
 
-def prefetch(work: Any, turn: Any) -> None:
-    """A turn past the last one stands for the last."""
-    turn, field = cutlass.min(turn, work.shape[1] - 1), cutlass.min(cute.arch.lane_idx(), FIELDS - 1)
-    entry = work[cute.arch.block_idx()[0] // CLUSTER, turn, None]
-    cute.arch.prefetch((entry.iterator + field).llvm_ptr, cache_level="L1")
+        def fields(first: Any, count: int) -> list[Any]:
+            return [cute.arch.make_warp_uniform(cute.arch.shuffle_sync(entry, first + n)) for n in range(count)]
+
+        strips = [Strip(*fields(len(Patch._fields) + 2 * (2 * rank() + group), 2)) for group in groups]
+        return Patch(*fields(0, len(Patch._fields))), *strips
