@@ -167,6 +167,14 @@ def test_views_and_tensors_without_memory_of_their_own_are_read_as_their_values(
             torch.testing.assert_close(fx.orthogonalize(grads), fx.orthogonalize(values), rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float8_e4m3fn], ids=str)
+def test_an_opaque_stages_unusual_dtype_is_left_to_torch(dtype):
+    rounding = fx.from_functions(lambda params: {}, lambda x, state, params: (x.to(dtype), state))
+    tx, x = fx.chain(rounding, fx.segment_clip(1.0)), torch.tensor([3.0, -4.0])
+    with mock.patch.object(EagerEngine, "_sweep_with_torch", lambda self, sweep: self._run_each(sweep.runs)):
+        torch.testing.assert_close(tx.update(x, tx.init(x))[0], x / 5)
+
+
 def test_freed_storage_is_an_error_before_anything_is_written():
     tx, params, grads = fx.adamw_update(0.1), {"a": torch.ones(9), "b": torch.ones(9)}, {"a": torch.ones(9)}
     grads["b"], state = torch.ones(9), tx.init(params)

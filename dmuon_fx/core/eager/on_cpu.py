@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.cpu import is_ordinary
-from ...kernels.cpu.passes import STRETCH, norm_kernel
+from ...kernels.cpu.passes import FLOATS, STRETCH, norm_kernel
 from ...kernels.cpu.polar import BlockPolar, block_polar
 from ...kernels.program import aligned_size
 from ...kernels.rows import ARENA, NOTHING, Address, Row
@@ -35,7 +35,7 @@ _prepared: WeakKeyDictionary[Plan, dict[int, Recent[Any]]] = WeakKeyDictionary()
 def squared_norms(step: Step, leaves: tuple[Leaf, ...]) -> Tensor | None:
     """As `Engine.squared_norms`, if the loops can read these updates."""
     members, updates = members_of(step), [step.update_of(leaf) for leaf in leaves]
-    norms = _once(step.plan, leaves, members, updates, lambda: _Norms(leaves, updates, members))
+    norms = _once(step, leaves, members, updates, lambda: _Norms(leaves, updates, members))
     return norms.run(updates, len(step.plan.leaves)) if norms else None
 
 
@@ -44,22 +44,24 @@ def sweep(step: Step, sweep: Sweep) -> Sweep:
     members, limit = members_of(step), current_workspace_limit()
     form = (members, limit, torch.get_num_threads(), step.in_place, step.live is None, step.params is None)
     tensors = [*step.updates, *(step.params or ()), *step.state]
-    program = _once(step.plan, sweep, form, tensors, lambda: _SweepProgram(step, sweep.runs, members, limit))
+    program = _once(step, sweep, form, tensors, lambda: _SweepProgram(step, sweep.runs, members, limit))
     if program:
         program.run(step)
     return program.rest if program else sweep
 
 
-def _once(plan: Plan, part: object, form: object, tensors: Sequence[Any], prepare: Callable[[], T]) -> T | None:
+def _once(step: Step, part: object, form: object, tensors: Sequence[Any], prepare: Callable[[], T]) -> T | None:
     """The plan outlives what is prepared for it, so its parts can be told by identity."""
     signature = Signature(tensors)
 
     def checked() -> T | None:
-        result = prepare() if all(x is None or is_ordinary(x) for x in tensors) else None
+        # An opaque stage may return any dtype.
+        floats = all(x is None or x.dtype in FLOATS for x in step.updates)
+        result = prepare() if floats and all(x is None or is_ordinary(x) for x in tensors) else None
         signature.seal()
         return result
 
-    return _prepared.setdefault(plan, {}).setdefault(id(part), Recent(4)).get((form, signature), checked)
+    return _prepared.setdefault(step.plan, {}).setdefault(id(part), Recent(4)).get((form, signature), checked)
 
 
 class _Norms:

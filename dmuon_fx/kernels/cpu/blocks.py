@@ -14,8 +14,6 @@ from .passes import sum_of_squares
 
 TASK_LENGTH = 12
 TILE = 16
-# The blocks whose terms are summed in registers before they join the total. Rounding adds up along a longer run.
-_RUN = 2
 
 
 def _tasks(code: Code) -> Iterator[tuple[Value, Value]]:
@@ -37,16 +35,18 @@ def product(code: Code, side: int, registers: int, transposed: bool, precise: bo
     """
     wide, height, line = FLOAT64 if precise else FLOAT32, min(side, registers // side), 4 * side
     sums, sums_line = code.scratch(side * side * size_of(wide)), side * size_of(wide)
+    # Rounding adds up along a float32 sum, so only this many blocks are summed before they join the total.
+    run = 2 if precise else 8
     row_step, term_step = (4, line) if transposed else (line, 4)
     for task, arena in _tasks(code):
         a, a_step, b, blocks, out, mirror = _whole_numbers(code, task, 6)
         scale, shift, *addends = code.record(task + 48, 6, FLOAT64)
         for i in code.range(0, side):
             code.store(sums + i * sums_line, code.value(0, wide, side))
-        for first in code.range(0, blocks, _RUN):
+        for first in code.range(0, blocks, run):
             for top in code.range(0, side, height):
                 rows = [Variable(code.value(0, FLOAT32, side)) for _ in range(height)]
-                for block in code.range(first, code.call("smin", first + _RUN, blocks)):
+                for block in code.range(first, code.call("smin", first + run, blocks)):
                     left, right = arena + a + block * a_step + top * row_step, arena + b + block * (side * line)
                     for k in code.range(0, side):
                         factors, terms = left + k * term_step, code.load(right + k * line, FLOAT32, side)

@@ -5,14 +5,31 @@ A pass has a table with one row for each stretch of memory. Its work items are a
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from types import CodeType, SimpleNamespace
+from types import CodeType
 from typing import Any
 
 import numpy as np
+import torch
 
-from . import code as types
-from .code import FLOAT32, FLOAT64, INT32, INT64, Code, Operand, Type, Value, Variable, size_of
+from .code import (
+    BFLOAT16,
+    BOOL,
+    BYTE,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    Code,
+    Operand,
+    Type,
+    Value,
+    Variable,
+    size_of,
+)
 from .jit import address_of, compiled, launch
+
+FLOATS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32, torch.float64: FLOAT64}
 
 _LANES = 16
 # Fewer elements than this are not worth waking another thread for.
@@ -40,9 +57,9 @@ def elementwise_kernel(statements: tuple[str, ...]) -> int:
     return compiled(_elementwise, statements)
 
 
-def norm_kernel(dtype: object) -> int:
+def norm_kernel(dtype: torch.dtype) -> int:
     """Its rows go on with the address of the values and that of their float64 sum of squares."""
-    return compiled(_norms, getattr(_TYPES, str(dtype).removeprefix("torch.")))
+    return compiled(_norms, FLOATS[dtype])
 
 
 def _stretches(code: Code) -> Iterator[tuple[Value, Value, Value]]:
@@ -98,21 +115,16 @@ def _elementwise(code: Code, statements: tuple[str, ...]) -> None:
                 exec(program, scope)
 
 
-_TYPES = SimpleNamespace(
-    int8=types.BYTE, int64=INT64, bfloat16=types.BFLOAT16, float16=types.FLOAT16, float32=FLOAT32, float64=FLOAT64
-)
-
-
 class _Library:
     """The names that a row's statements call, as `triton.language` and `pass_library` have them for a GPU."""
 
+    int8, int64, bfloat16, float16, float32, float64 = BYTE, INT64, BFLOAT16, FLOAT16, FLOAT32, FLOAT64
     row: Value
 
     def __init__(self, code: Code) -> None:
         self.code, self.where = code, code.where
         self.abs, self.fma = partial(code.call, "fabs"), partial(code.call, "fmuladd")
         self.power = partial(code.call_library, "powf")
-        vars(self).update(vars(_TYPES))
         for name in ("sqrt", "floor", "ceil"):
             setattr(self, name, partial(code.call, name))
         for name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "erf"):
@@ -137,7 +149,7 @@ class _Library:
     def line_scale(self, scales: int, offset: int, width: int, span: _Span) -> Value:
         code, start = self.code, self._entry(offset) + span[0]
         lines = (start.to(FLOAT64) + code.indices(_LANES, FLOAT64)) / self._entry(width).to(FLOAT64)
-        mask = code.value(1, types.BOOL, _LANES) if span[1] is None else span[1]
+        mask = code.value(1, BOOL, _LANES) if span[1] is None else span[1]
         return code.load(self._entry(scales) + 8 * lines.to(INT64), FLOAT64, _LANES, mask).to(FLOAT32)
 
     def zeros_like(self, x: Value) -> Value:
