@@ -246,5 +246,6 @@ def map_matrices(
             batch = _join(parts) if isinstance(stage.identity, Schedule) else torch.cat(parts)
             del parts
             output = stage.checked(stage.fn(batch), batch, first.path).to(batch.dtype)
-            for (i, leaf, use, slab), matrices in zip(bucket, output.split(like.count), strict=True):
+            outputs = output.split(like.count) if len(bucket) > 1 else [output]
+            for (i, leaf, use, slab), matrices in zip(bucket, outputs, strict=True):
                 yield i, use.reading.write(matrices, torch.Size((slab.stop - slab.start, *leaf.shape[1:])))

@@ -36,7 +36,7 @@ def product(code: Code, side: int, registers: int, transposed: bool, precise: bo
     wide, height, line = FLOAT64 if precise else FLOAT32, min(side, registers // side), 4 * side
     sums, sums_line = code.scratch(side * side * size_of(wide)), side * size_of(wide)
     # Rounding adds up along a float32 sum, so only this many blocks are summed before they join the total.
-    run = 2 if precise else 8
+    run = 2 if precise else 4
     row_step, term_step = (4, line) if transposed else (line, 4)
     for task, arena in _tasks(code):
         a, a_step, b, blocks, out, mirror = _whole_numbers(code, task, 6)
