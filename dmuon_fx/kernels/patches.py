@@ -22,6 +22,7 @@ CLUSTER = 2
 # Clock cycles on an H100: of a box's product, of loading a box from L2, of the shortest step, and between patches.
 _PRODUCT, _LOAD, _STEP, _OVERHEAD = 128, 190, 400, 2500
 _BOXES_A_CYCLE = 0.2  # from device memory, for the whole GPU
+_CACHED_BYTES = 16 << 20  # what one operand can count on in L2
 
 
 class Patch(NamedTuple):
@@ -32,6 +33,8 @@ class Patch(NamedTuple):
     end: int
     b_holds_a: int
     """On the diagonal of `XXᵀ`, A need not be loaded."""
+    skip: int = 0
+    """The sum starts this many steps in, and wraps around."""
 
 
 class Strip(NamedTuple):
@@ -66,8 +69,9 @@ class _Area(NamedTuple):
 class _Job(NamedTuple):
     area: _Area
     cost: float
-    fields: tuple[int, ...]
-    """Its entry in the table, after the matrix."""
+    b_holds_a: bool
+    strips: tuple[int, ...]
+    """Each warpgroup's row and width."""
 
 
 _Queue = list[tuple[int, _Job]]
@@ -92,9 +96,20 @@ def work_table(product: Product, clusters: int) -> np.ndarray:
         heapq.heapreplace(ends, (end + entry[1].cost, cluster))
     _level(queues, job)
     table = np.zeros((sum(map(bool, queues)), max(map(len, queues)), FIELDS), dtype=np.int32)
+    overflows_cache = product.a.matrix_bytes >= _CACHED_BYTES and areas[0].depth == areas[-1].depth
+    period = max(one.cost for one in jobs) if overflows_cache else None
     for turns, queue in zip(table, filter(None, queues), strict=True):
-        turns[: len(queue)] = [(matrix, *one.fields) for matrix, one in queue]
+        turns[: len(queue)] = list(_entries(queue, period))
     return table
+
+
+def _entries(queue: _Queue, period: float | None) -> Iterator[tuple[int, ...]]:
+    """With a `period`, a patch starts its sum where the other clusters will then be, and so finds their loads in L2."""
+    time = 0.0
+    for matrix, (area, cost, b_holds_a, strips) in queue:
+        skip = round(time / period * area.depth) % area.depth if period else 0
+        yield *Patch(matrix, area.col, area.width, area.first, area.end, b_holds_a, skip), *strips
+        time += cost
 
 
 def _areas(product: Product) -> Iterator[_Area]:
@@ -135,8 +150,7 @@ def _job(product: Product, memory_cycles: float, area: _Area) -> _Job:
     products = max(a.width + b.width for a, b in blocks) * (3 if product.b_low else 1)
     loads = (width + (0 if b_holds_a else len(area.strips))) * (2 if product.b_low else 1) / CLUSTER
     cost = _OVERHEAD + area.depth * max(products * _PRODUCT, loads * _LOAD, _STEP, width * memory_cycles)
-    patch = Patch(0, area.col, width, area.first, area.end, b_holds_a)
-    return _Job(area, cost, (*patch[1:], *(field for block in blocks for strip in block for field in strip)))
+    return _Job(area, cost, b_holds_a, tuple(field for block in blocks for strip in block for field in strip))
 
 
 def _level(queues: Sequence[_Queue], job: Callable[[_Area], _Job]) -> None:
@@ -144,7 +158,7 @@ def _level(queues: Sequence[_Queue], job: Callable[[_Area], _Job]) -> None:
     ends = [sum(one.cost for _, one in queue) for queue in queues]
     while True:
         last, free = ends.index(max(ends)), ends.index(min(ends))
-        matrix, (area, cost, _) = queues[last][-1]
+        matrix, (area, cost, *_) = queues[last][-1]
         if area.width == 1:
             return
         left, right = job(area.columns(0, area.width // 2)), job(area.columns(area.width // 2, WIDEST))

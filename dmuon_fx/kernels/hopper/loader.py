@@ -27,7 +27,8 @@ def _load_steps(tmas: Any, ring: Ring, patch: Patch, strips: Any, options: Optio
     a_transposed, b_transposed = options.transposed_operands > 1, options.transposed_operands > 0
     loads_a = [(strip.width > 0) & (patch.b_holds_a == 0) for strip in strips]
     boxes, own = (Int32(loads_a[0]) + Int32(loads_a[1]) + patch.width) * planes, rank()
-    for k in cutlass.range(patch.first, patch.end, unroll=1):
+    for step in cutlass.range(patch.first + patch.skip, patch.end + patch.skip, unroll=1):
+        k = step if step < patch.end else step - patch.end + patch.first
         filled = ring.claim(boxes)
         for low in range_constexpr(planes):
             for n in range_constexpr(0, WIDEST // planes, CLUSTER):
