@@ -46,9 +46,11 @@ def rates(batch: int, short: int, long: int) -> list[float]:
         contenders[-1]()
         torch.testing.assert_close(out.tensor(arena), expected, atol=4e-3, rtol=4e-3)
     replays = [graphed(contender) for contender in contenders]
-    # In turns, since the clock speed follows the recent load.
-    turns = [[do_bench(replay, warmup=10, rep=25, return_mode="median") for replay in replays] for _ in range(3)]
-    return [batch * short * short * long / statistics.median(times) / 1e9 for times in zip(*turns, strict=True)]
+    # The clock speed follows the recent load, so turns go back and forth, each after a warm-up of its own.
+    times: list[list[float]] = [[] for _ in replays]
+    for i in (0, 1, 2, 2, 1, 0, 1, 0, 0, 1):
+        times[i].append(do_bench(replays[i], warmup=60, rep=90, return_mode="mean"))
+    return [batch * short * short * long / statistics.mean(turns) / 1e9 for turns in times]
 
 
 def main() -> None:

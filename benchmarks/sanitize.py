@@ -10,6 +10,8 @@ SHAPES = {
     "wide": (300, 2100),
     "tall": (400, 260),
     "large": (1100, 2048),
+    "experts": (30, 384, 512),  # more patches than clusters
+    "long": (130, 8200),
     "thin": (20, 33),
     "embed": (9, 7),
     "bias": (8,),

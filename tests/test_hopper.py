@@ -7,10 +7,14 @@ import sys
 import pytest
 
 pytest.importorskip("cutlass")
+pytest.importorskip("triton")
+
+import triton
 
 from dmuon_fx.kernels.hopper import compiled as cache
 from dmuon_fx.kernels.hopper.block_factor import HopperBlockFactor
 from dmuon_fx.kernels.hopper.product import HopperProduct
+from dmuon_fx.kernels.hopper.sums import FORMS
 
 # Prints whether this process had to compile.
 LOAD = """
@@ -31,11 +35,26 @@ def compilations(directory, processes):
     return sum(map(int, outputs))
 
 
-@pytest.mark.parametrize("kernel", [HopperBlockFactor(), HopperProduct()], ids=repr)
+def machine_code(kernel, folder):
+    cache.compile_kernel(kernel).export_to_c(str(folder / "kernel.o"), "launch")
+    host = (folder / "kernel.o").read_bytes()
+    (folder / "kernel.cubin").write_bytes(host[host.index(b"\x7fELF", 1) :])
+    return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, folder / "kernel.cubin"], text=True)
+
+
 @pytest.mark.filterwarnings("error:This static loop")
-def test_each_kernel_compiles_for_sm90(kernel, tmp_path):
-    cache.compile_kernel(kernel).export_to_c(str(tmp_path / "kernel.o"), "launch")
-    assert type(kernel).__name__.encode() in (tmp_path / "kernel.o").read_bytes()
+def test_the_block_factor_stays_in_registers(tmp_path):
+    code = machine_code(HopperBlockFactor(), tmp_path)
+    assert "FFMA" in code and "STL" not in code
+
+
+@pytest.mark.filterwarnings("error:This static loop")
+def test_the_product_keeps_every_wgmma_and_runs_them_four_at_a_time(tmp_path):
+    """Small changes to its control flow have made compilers drop some, or wait for each, without a word."""
+    code = machine_code(HopperProduct(), tmp_path)
+    groups = sum(3 if form.split else 1 for form in FORMS)
+    assert (code.count("WARPGROUP.ARRIVE"), code.count("HGMMA")) == (groups, 4 * groups)
+    assert code.count("STL") < 8
 
 
 def test_four_processes_share_a_cold_cache_and_mend_a_corrupt_one(tmp_path):

@@ -37,8 +37,8 @@ def planes(kernels, *shapes):
 
 
 def sizes(kernels):
-    """Batch, short side and long side. The larger ones take several waves, and have an odd number of tiles."""
-    return [(3, 256, 384)] + [(37, 384, 640), (3, 1152, 8320)] * (kernels.device.type == "cuda")
+    """Batch, short side and long side. The larger ones take several waves, and the last one's sums start midway."""
+    return [(3, 256, 384)] + [(37, 384, 640), (11, 1152, 8320)] * (kernels.device.type == "cuda")
 
 
 @pytest.mark.interpreter

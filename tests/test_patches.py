@@ -45,3 +45,11 @@ def test_the_busiest_block_has_little_more_than_its_share(batch, side):
     table = work_table(Product(x, x, x, lower_triangle(side, 128, 4096), lower=True), 66)
     boxes = table[..., len(Patch._fields) + 1 :: 2].sum(1).reshape(-1, 2).sum(1)
     assert boxes.max() <= boxes.sum() / 132 + 4
+
+
+def test_only_sums_too_long_for_the_cache_start_midway():
+    for depth, midway in ((1024, False), (16384, True)):
+        x = Plane(Region(0), 0, 40, 1024, depth)
+        table = work_table(Product(x, x, x, lower_triangle(1024, 128, depth), lower=True), 66)
+        skips = {patch.skip for patch, _ in entries(table)}
+        assert (skips != {0}) == midway and max(skips) < depth // BOX

@@ -68,10 +68,10 @@ class Product:
     """One `(row, col, first k, end k)` for each tile of one matrix."""
     tile_shape: tuple[int, int] = (TILE, TILE)
     a_low: Plane | None = None
-    """With `b_low`, three products make up the split one. Alone, only its diagonal tiles exist."""
+    """With `b_low`, three products make up the split one. Alone, it is the `out_low` of a mirrored product."""
     b_low: Plane | None = None
     out_low: Plane | None = None
-    """Gets what rounding `out` lost: in the diagonal tiles alone, if `mirror`."""
+    """Gets what rounding `out` lost: if `mirror`, only near the diagonal, as far as the backend reads it."""
     scale: float = 1.0
     addends: tuple[tuple[float, Plane], ...] = ()
     shift: float = 0.0
@@ -87,7 +87,7 @@ class Product:
     Without `out_low`, it equals its transpose exactly: later products would amplify any difference.
     """
     dither: bool = False
-    """Off the diagonal tiles, round by position, so that equal entries do not all err the same way."""
+    """Away from the diagonal, round by position, so that equal entries do not all err the same way."""
     flush_every: int = 0
     """Tensor cores truncate as they accumulate. If set, partial sums are rounded after this many terms."""
 

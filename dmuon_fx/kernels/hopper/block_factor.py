@@ -53,7 +53,7 @@ class HopperBlockFactor:
     @cute.kernel
     def kernel(self, high: Any, low: Any, out: Any, corner: Int32, gain: Float32) -> None:
         matrix, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
-        y, x = thread // _GRID, thread % _GRID
+        y, x = thread // _GRID, thread & _GRID - 1
         # Two pivot rows, used in turn, each laid out so that a thread's entries are two 16-byte reads.
         layout = cute.make_layout(((4, 2), _GRID, 2), stride=((1, 4 * _GRID), 4, TILE))
         published = cute.make_tensor(cute.arch.alloc_smem(Float32, 2 * TILE, alignment=16), layout)
@@ -68,7 +68,7 @@ class HopperBlockFactor:
             across.fill(0.0)
             multipliers.fill(0.0)
             for step in cutlass.range(_GRID, unroll=2):
-                pivot_row = published[None, None, step % 2]
+                pivot_row = published[None, None, step & 1]
                 if y == step:
                     cute.autovec_copy(block[None, band], pivot_row[None, x])
                 cute.arch.sync_threads()

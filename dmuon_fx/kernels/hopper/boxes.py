@@ -43,7 +43,7 @@ def copy_fragment(mma: Any, matrix: Any, fragment: Any, store: bool, transposed:
     """Between a warpgroup's registers, laid out as its accumulator, and a matrix from `view`."""
     op = (warp.StMatrix8x8x16bOp if store else warp.LdMatrix8x8x16bOp)(transposed, 4)
     copy = cute.make_tiled_copy_C(cute.make_copy_atom(op, Float16), mma)
-    mine = copy.get_slice(cute.arch.thread_idx()[0] % GROUP)
+    mine = copy.get_slice(cute.arch.thread_idx()[0] & GROUP - 1)
     if store:
         cute.copy(copy, mine.retile(fragment), mine.partition_D(matrix))
     else:
@@ -52,8 +52,8 @@ def copy_fragment(mma: Any, matrix: Any, fragment: Any, store: bool, transposed:
 
 def first_of_thread() -> tuple[Any, Any]:
     """The row and column, within a box, of this thread's first sum."""
-    thread = cute.arch.thread_idx()[0] % GROUP
-    return thread // 32 * 16 + thread % 32 // 4, thread % 4 * 2
+    thread = cute.arch.thread_idx()[0] & GROUP - 1
+    return thread // 32 * 16 + (thread & 31) // 4, (thread & 3) * 2
 
 
 def offsets(n: int) -> tuple[int, int]:

@@ -16,7 +16,7 @@ from cutlass.cute.runtime import make_fake_compact_tensor, make_fake_stream
 
 from ..patches import FIELDS
 from .block_factor import HopperBlockFactor
-from .form import Options
+from .options import Options
 from .product import HopperProduct
 
 _SYMBOL = "launch"

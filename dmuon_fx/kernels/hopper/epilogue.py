@@ -8,7 +8,7 @@ from cutlass import Float16, Float32, Int32, cute, range_constexpr
 from ..patches import BOX, WIDEST, Patch, Strip
 from ..product import DITHER_STEPS
 from .boxes import SUMS, copy_fragment, first_of_thread, offsets, view
-from .form import Options
+from .options import Options
 from .outbox import Outbox, boxes_to_store
 from .ring import Ring
 

@@ -8,9 +8,10 @@ from ..product import TILE, BlockFactor, Launch, Product
 from ..triton_products import TritonKernels
 from .block_factor import HopperBlockFactor
 from .compiled import compiled
-from .form import Options
+from .options import Options
 from .product import HopperProduct
-from .ring import SMALLEST_STAGE
+from .ring import HALF_STAGE
+from .sums import FORMS, Form
 
 # Large products are bound by power, not by SMs, so another stream's memory passes get a few nearly for free.
 _SPARE_PROCESSORS = 16
@@ -26,13 +27,13 @@ class HopperKernels(TritonKernels):
         p = product
         if min(p.a.rows, p.a.cols) <= TILE:
             return super().product(p)
-        assert p.b.transposed or not p.a.transposed
         processors = torch.cuda.get_device_properties(self.device).multi_processor_count
         if not alone and p.a.batch * len(p.tiles) >= 4 * processors:
             processors -= _SPARE_PROCESSORS
         table = work_table(p, processors // CLUSTER)
         split, widest = p.b_low is not None, int(table[..., Patch._fields.index("width")].max())
-        assert not split or (widest <= 2 and not p.a.transposed)
+        transposed_operands = p.a.transposed + p.b.transposed
+        assert p.b.transposed >= p.a.transposed and Form(split, transposed_operands, widest) in FORMS
         work, kernel = torch.from_numpy(table).to(self.device), compiled(HopperProduct())
         weights, addends = zip(*p.addends, *[(0.0, p.out)] * (2 - len(p.addends)), strict=True)
         planes = (p.a, p.a_low or p.a, p.b, p.b_low or p.b, *addends, p.out, p.out_low or p.out)
@@ -50,8 +51,8 @@ class HopperKernels(TritonKernels):
             transposed=int(p.out.transposed),
             mirror=int(p.mirror),
             dither=int(p.dither),
-            transposed_operands=p.a.transposed + p.b.transposed,
-            stage_boxes=max(2 + widest, SMALLEST_STAGE) * (1 + split),
+            transposed_operands=transposed_operands,
+            stage_boxes=2 * HALF_STAGE if split else max(2 + widest, HALF_STAGE),
         )
 
         def launch(arena: Tensor) -> None:

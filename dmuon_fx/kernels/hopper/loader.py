@@ -11,8 +11,8 @@ from cutlass import Int16, Int32, cute, range_constexpr
 
 from ..patches import CLUSTER, WIDEST, Patch
 from .boxes import copy_box
-from .form import A_LOW, ADDEND_0, A, B, Options
-from .ring import SMALLEST_STAGE, Ring
+from .options import A_LOW, ADDEND_0, A, B, Options
+from .ring import HALF_STAGE, Ring
 from .work import Work, rank
 
 
@@ -33,11 +33,11 @@ def _load_steps(tmas: Any, ring: Ring, patch: Patch, strips: Any, options: Optio
         for low in range_constexpr(planes):
             for n in range_constexpr(0, WIDEST // planes, CLUSTER):
                 if own + n < patch.width:
-                    at = (low * SMALLEST_STAGE + 2 + own + n, patch.col + own + n, k, patch.matrix, b_transposed)
+                    at = (low * HALF_STAGE + 2 + own + n, patch.col + own + n, k, patch.matrix, b_transposed)
                     _load(tmas[B + low], ring, *at, tma_bar_ptr=filled, mcast_mask=Int16(2**CLUSTER - 1))
             for group in range_constexpr(2):
                 if loads_a[group]:
-                    at = (low * SMALLEST_STAGE + group, strips[group].row, k, patch.matrix, a_transposed)
+                    at = (low * HALF_STAGE + group, strips[group].row, k, patch.matrix, a_transposed)
                     _load(tmas[A + low], ring, *at, tma_bar_ptr=filled)
         ring.advance()
 

@@ -11,12 +11,12 @@ from cutlass import Float16, Int32, cute, range_constexpr
 
 from ..patches import BOX, WIDEST, Patch, Strip
 from .boxes import GROUP, SUMS, copy_box, copy_fragment, first_of_thread, offsets, view
-from .form import OUT, OUT_LOW, Options
+from .options import OUT, OUT_LOW, Options
 from .ring import RING_BOXES
 from .work import Work
 
 # The first box of each parcel, and whether it is transposed.
-_PARCELS = [(first, transposed) for first in (0, 2) for transposed in (True, False)]
+PARCELS = [(first, transposed) for first in (0, 2) for transposed in (True, False)]
 # Named barriers, one for each warpgroup from here on.
 _FREE, _WRITTEN, _TURNED = 1, 3, 5
 
@@ -32,13 +32,13 @@ class Boxes(NamedTuple):
     def parcels(self) -> Any:
         """A bit for each that is needed."""
         masks = {True: self.transposed | self.symmetric, False: self.plain}
-        return sum(Int32(masks[turned] >> first & 3 != 0) << n for n, (first, turned) in enumerate(_PARCELS))
+        return sum(Int32(masks[turned] >> first & 3 != 0) << n for n, (first, turned) in enumerate(PARCELS))
 
 
 def boxes_to_store(patch: Patch, strip: Strip, options: Options) -> tuple[Boxes, Boxes]:
     """Of the low plane, and of the high one."""
     every, place = (1 << strip.width) - 1, strip.row - patch.col
-    diagonal = Int32((place >= 0) & (place < strip.width)) << place % WIDEST
+    diagonal = Int32((place >= 0) & (place < strip.width)) << (place & WIDEST - 1)
     mirrored, transposed = options.mirror * (every & ~diagonal), options.transposed * every
     lows = options.keeps_low * (every & ~mirrored)
     symmetric = options.mirror * (diagonal & ~lows)  # a low plane fits only the box's own high one
@@ -93,8 +93,8 @@ class Outbox:
         bit = self._bits[0] & -self._bits[0]
         self._bits[0] ^= bit
         cute.arch.barrier(barrier_id=_FREE + self.group, number_of_threads=GROUP + 32)
-        for n in range_constexpr(len(_PARCELS)):
-            first, transposed = _PARCELS[n]
+        for n in range_constexpr(len(PARCELS)):
+            first, transposed = PARCELS[n]
             if bit & 1 << n != 0:
                 for slot in range_constexpr(2):
                     self._copy(self.words_of(first + slot), slot, True, transposed)
@@ -116,15 +116,15 @@ class Outbox:
 @cute.jit
 def _store(tma: Any, memory: Any, group: Any, patch: Patch, strip: Strip, boxes: Boxes) -> None:
     parcels = boxes.parcels()
-    for n in range_constexpr(len(_PARCELS)):
-        first, transposed = _PARCELS[n]
+    for n in range_constexpr(len(PARCELS)):
+        first, transposed = PARCELS[n]
         if parcels & 1 << n != 0:
             cute.arch.barrier_arrive(barrier_id=_FREE + group, number_of_threads=GROUP + 32)
             cute.arch.barrier(barrier_id=_WRITTEN + group, number_of_threads=GROUP + 32)
             for slot in range_constexpr(2):
-                at = (strip.row, patch.col + first + slot)[:: 1 - 2 * transposed]
+                row, col = (strip.row, patch.col + first + slot)[:: 1 - 2 * transposed]
                 if boxes[transposed] & 1 << first + slot != 0:
-                    copy_box(tma, memory, RING_BOXES + 2 * group + slot, *at, patch.matrix, store=True)
+                    copy_box(tma, memory, RING_BOXES + 2 * group + slot, row, col, patch.matrix, store=True)
             cute.arch.cp_async_bulk_commit_group()
             cute.arch.cp_async_bulk_wait_group(0, read=True)
 

@@ -10,8 +10,8 @@ from ..patches import CLUSTER
 from .boxes import BOX_BYTES, BOXES
 
 RING_BOXES = BOXES - 4  # the rest are the outboxes'
-SMALLEST_STAGE = 4
-_MOST_STAGES = RING_BOXES // SMALLEST_STAGE
+HALF_STAGE = 4  # of a split product's stage; no other is smaller, as an addend's takes four boxes
+_MOST_STAGES = RING_BOXES // HALF_STAGE
 SHARED_BYTES = BOXES * BOX_BYTES + 2 * _MOST_STAGES * 8
 
 

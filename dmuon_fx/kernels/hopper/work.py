@@ -10,7 +10,7 @@ from ..patches import CLUSTER, FIELDS, Patch, Strip
 
 
 def rank() -> Any:
-    return cute.arch.block_idx()[0] % CLUSTER
+    return cute.arch.block_idx()[0] & CLUSTER - 1
 
 
 @dataclass(frozen=True)
