@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .measure import Measurement, Verdict, measure
+from .modes import can_read
 from .opaque import call_opaque
 from .plan import COUNT, SKIPPED, Exchange, Measure, RowMeasure, RowTable, Sweep
 from .row_scales import look_up_rows, measure_rows
@@ -27,8 +28,9 @@ def execute(step: Step, engine: Engine) -> None:
     elif plan.measures_raw:
         verdict = engine.verdict()
     step.finite = verdict.finite
+    step.known_finite = step.finite is not None and can_read(plan.device) and bool(step.finite)
     # A NaN in the branch that `where` drops would still reach a derivative, so those go through gated gradients.
-    gates_gradients = plan.guarded and step.differentiated
+    gates_gradients = plan.guarded and step.differentiated and not step.known_finite
     if gates_gradients:
         step.updates = [None if update is None else step.gate(update) for update in step.updates]
     if present is not None:

@@ -33,6 +33,11 @@ def is_only_batched(tensors: Iterable[object]) -> bool:
     return not (torch.is_grad_enabled() and any(t.requires_grad for t in inner))
 
 
+def can_read(device: torch.device) -> bool:
+    """Whether Python can look at a value there without waiting, and without breaking a trace or a vmap."""
+    return device.type == "cpu" and not is_traced() and all(x.key() != TransformType.Vmap for x in _transforms())
+
+
 def member_count() -> int:
     """How many times the vmaps around this call repeat it."""
     return math.prod(VmapInterpreter(x).batch_size() for x in _transforms() if x.key() == TransformType.Vmap)

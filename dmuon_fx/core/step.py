@@ -38,6 +38,8 @@ class Step:
     """By stage position, with schedules evaluated."""
     finite: Tensor | None = None
     """0-d bool, in a guarded chain: whether the step counts."""
+    known_finite: bool = False
+    """`finite` has been read and is true, so torch operations need not gate on it."""
     scales: dict[int, Tensor] = field(default_factory=dict)
     """By stage position: a scale for each segment, or for each line."""
     wrote: bool = False
@@ -95,7 +97,7 @@ class Step:
     def gate(self, taken: Tensor, skipped: Tensor | None = None, leaf: int | None = None) -> Tensor:
         """`taken` if the step counts, or else `skipped`, which is zero by default."""
         counts = self.finite if self.live is None or leaf is None else self.live[leaf]
-        if counts is None:
+        if counts is None or (self.known_finite and counts is self.finite):
             return taken
         if skipped is None:  # `where` would make a tensor of a number each time
             if (key := (taken.dtype, taken.device)) not in self.zeros:

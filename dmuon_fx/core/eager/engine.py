@@ -15,7 +15,7 @@ from ..hyper import as_tensor
 from ..lines import Lines
 from ..matrices import Slab
 from ..measure import Verdict, judge
-from ..modes import is_traced, member_count
+from ..modes import can_read, is_traced, member_count
 from ..plan import ElementwiseUse, Exchange, MatrixwiseUse, Part, Run, Sweep
 from ..settings import current_backend, current_workspace_limit
 from ..sharded.exchange import Courier
@@ -60,7 +60,8 @@ class EagerEngine:
 
     def verdict(self, squares: Tensor | None = None) -> Verdict:
         step = self.step
-        differentiated = step.differentiated and not step.plan.guarded  # or else the gated gradients are measured again
+        # Unless the guard's verdict can be read, the gated gradients are measured again.
+        differentiated = step.differentiated and (not step.plan.guarded or can_read(step.plan.device))
         with torch.set_grad_enabled(differentiated and torch.is_grad_enabled()):
             squares = self.squared_norms(step.plan.active) if squares is None else squares
             return judge(step.plan, squares, step.hyper, differentiated)
