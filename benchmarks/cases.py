@@ -193,5 +193,6 @@ CASES = {
     "unaligned": whole(_GPT, make=_unaligned),
     "one-1024x1024": whole({"weight": (1024, 1024)}),
     "64x65536": whole(repeated({"weight": (64, 65536)}, 4)),
+    "one-128x131072": whole({"weight": (128, 131072)}),
     "small-experts": whole(decoder(2, 512, 512, 512, 128, experts=128)),
 }

@@ -32,7 +32,14 @@ def main(capability):
     kernels = TritonKernels(torch.device("cpu"))
     engines.kernels_for = lambda device: kernels
 
-    shapes = {"wide": (512, 4096), "tall": (4096, 512), "small": (20, 33), "embed": (64, 8), "bias": (7,)}
+    shapes = {
+        "wide": (512, 4096),
+        "tall": (4096, 512),
+        "small": (20, 33),
+        "long": (64, 8192),
+        "embed": (64, 8),
+        "bias": (7,),
+    }
     params = {name: torch.zeros(shape) for name, shape in shapes.items()}
     tx = fx.chain(fx.segment_clip(1.0), fx.muon(1e-3, weight_decay=0.1))
     tx.step_(params, tx.init(params), params)

@@ -14,7 +14,8 @@ import dmuon_fx as fx
 import oracle
 from dmuon_fx.core.engines import kernels_for
 from dmuon_fx.kernels.operations import OPERATIONS
-from dmuon_fx.kernels.product import BlockFactor, Plane, Product, Region
+from dmuon_fx.kernels.product import BlockFactor, Plane, Product, Region, Total
+from dmuon_fx.kernels.tiled_polar import TiledPolar, padded_shape
 from dmuon_fx.kernels.tiling import lower_triangle, rectangle
 
 pytest.importorskip("triton")
@@ -157,6 +158,16 @@ def test_blocks_of_very_different_size_end_on_one_scale(kernels):
 def test_a_matrix_that_pads_to_a_square_still_works_on_its_short_side(kernels, shape):
     x = torch.randn(shape, device=kernels.device)
     assert oracle.error(fx.orthogonalize(x, schedule=fx.POLAR_EXPRESS), oracle.polar(x, fx.POLAR_EXPRESS)) < 0.01
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("schedule", [fx.HALLEY, fx.POLAR_EXPRESS], ids=lambda s: s.name)
+def test_a_long_thin_matrix_is_summed_in_parts(kernels, schedule):
+    for shape in [(2, 20, 6300)] + [(2, 9000, 200), (1, 384, 131072)] * (kernels.device.type == "cuda"):
+        steps = TiledPolar([(shape[0], *padded_shape(*shape[1:]), shape[1] > shape[2])], schedule).steps
+        assert any(isinstance(step, Total) for step in steps)
+        x = torch.randn(shape, device=kernels.device)
+        assert oracle.error(fx.orthogonalize(x, schedule=schedule), oracle.polar(x, schedule)) < 0.01
 
 
 @pytest.mark.interpreter

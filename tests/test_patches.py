@@ -18,7 +18,9 @@ def entries(table):
 
 
 @pytest.mark.parametrize("clusters", [1, 7, 66])
-@pytest.mark.parametrize("stack", [(3, 768, 1024, False), (1, 2304, 2304, False), (2, 640, 384, True)])
+@pytest.mark.parametrize(
+    "stack", [(3, 768, 1024, False), (1, 2304, 2304, False), (2, 640, 384, True), (2, 256, 9088, False)]
+)
 def test_every_box_is_computed_once(stack, clusters):
     for product in TiledPolar([stack], fx.HALLEY).steps:
         if isinstance(product, Product):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from .normalize import normalize, records_for
-from .product import Product, Region
+from .product import Product, Region, Total
 from .program import Program, aligned_size
 from .replay import Lane
 from .rows import ARENA, BLOCK, Address, Row
@@ -85,7 +85,10 @@ class Bucket:
         program.add_rows(packs, Lane(lane))
         launches = [normalize(polar.source, self.records, kernels.device)]
         for step in polar.steps:
-            launches.append(kernels.product(step, alone) if isinstance(step, Product) else kernels.block_factor(step))
+            if isinstance(step, Product):
+                launches.append(kernels.product(step, alone))
+            else:
+                launches.append(kernels.total(step) if isinstance(step, Total) else kernels.block_factor(step))
         program.launches += [(Lane(lane, urgent=True), launch) for launch in launches]
         program.add_rows(unpacks, Lane(lane))
 

@@ -27,6 +27,7 @@ _CACHED_BYTES = 16 << 20  # what one operand can count on in L2
 
 class Patch(NamedTuple):
     matrix: int
+    target: int
     col: int
     width: int
     first: int
@@ -82,7 +83,7 @@ def work_table(product: Product, clusters: int) -> np.ndarray:
 
     Each patch goes to the cluster that is free first. So neighbours start together, and share their operands in L2.
     """
-    areas = sorted(_areas(product), key=lambda x: (-x.depth, x.strips[0].row * BOX // BAND_ROWS, x.col))
+    areas = sorted(_areas(product), key=lambda x: (-x.depth, x.first, x.strips[0].row * BOX // BAND_ROWS, x.col))
     busy = min(clusters, product.a.batch * len(areas))
     job = partial(_job, product, _traffic(product) * busy / _BOXES_A_CYCLE / sum(x.depth * x.width for x in areas))
     jobs = list(map(job, areas))
@@ -96,19 +97,20 @@ def work_table(product: Product, clusters: int) -> np.ndarray:
         heapq.heapreplace(ends, (end + entry[1].cost, cluster))
     _level(queues, job)
     table = np.zeros((sum(map(bool, queues)), max(map(len, queues)), FIELDS), dtype=np.int32)
-    overflows_cache = product.a.matrix_bytes >= _CACHED_BYTES and areas[0].depth == areas[-1].depth
+    overflows_cache = product.a.matrix_bytes >= _CACHED_BYTES and len({(x.first, x.end) for x in areas}) == 1
     period = max(one.cost for one in jobs) if overflows_cache else None
     for turns, queue in zip(table, filter(None, queues), strict=True):
-        turns[: len(queue)] = list(_entries(queue, period))
+        turns[: len(queue)] = list(_entries(product, queue, period))
     return table
 
 
-def _entries(queue: _Queue, period: float | None) -> Iterator[tuple[int, ...]]:
+def _entries(product: Product, queue: _Queue, period: float | None) -> Iterator[tuple[int, ...]]:
     """With a `period`, a patch starts its sum where the other clusters will then be, and so finds their loads in L2."""
     time = 0.0
     for matrix, (area, cost, b_holds_a, strips) in queue:
         skip = round(time / period * area.depth) % area.depth if period else 0
-        yield *Patch(matrix, area.col, area.width, area.first, area.end, b_holds_a, skip), *strips
+        target = product.target(matrix, area.first * BOX)
+        yield *Patch(matrix, target, area.col, area.width, area.first, area.end, b_holds_a, skip), *strips
         time += cost
 
 
@@ -131,10 +133,11 @@ def _areas(product: Product) -> Iterator[_Area]:
 
 def _traffic(product: Product) -> int:
     """The fewest boxes that one matrix moves to and from device memory."""
-    side, depths = TILE // BOX, dict[tuple[bool, int], int]()
+    side, depths = TILE // BOX, dict[tuple[bool, int, int], int]()
     other = product.a != product.b
     for row, col, first, end in (product.tiles // BOX).tolist():
-        for line in ((False, row), (other, col)):
+        part = product.target(0, first * BOX)
+        for line in ((False, row, part), (other, col, part)):
             depths[line] = max(depths.get(line, 0), end - first)
     planes = 1 + product.mirror + sum(plane != product.a for _, plane in product.addends)
     return sum(depths.values()) * side * (2 if product.b_low else 1) + len(product.tiles) * side**2 * planes

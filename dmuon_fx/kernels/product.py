@@ -1,4 +1,4 @@
-"""The two things that a backend must do for orthogonalization, described as data.
+"""The three things that a backend must do for orthogonalization, described as data.
 
 Every matrix is fp16 and padded to whole tiles, so no kernel has a ragged edge. Where fp16 is too coarse, a value is
 the sum of two planes, `high + low`.
@@ -6,7 +6,7 @@ the sum of two planes, `high + low`.
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -90,6 +90,14 @@ class Product:
     """Away from the diagonal, round by position, so that equal entries do not all err the same way."""
     flush_every: int = 0
     """Tensor cores truncate as they accumulate. If set, partial sums are rounded after this many terms."""
+    part_depth: int = 0
+    """If set, the tiles cut each sum into parts this long, and `out` has a matrix for each part."""
+
+    def target(self, matrix: Any, first_k: Any) -> Any:
+        """The matrix of `out` that a tile goes to."""
+        if not self.part_depth:
+            return matrix
+        return matrix * (self.out.batch // self.a.batch) + first_k // self.part_depth
 
     @property
     def planes(self) -> list[Plane]:
@@ -124,6 +132,21 @@ class BlockFactor:
         return [self.high, self.low, self.out]
 
 
+@dataclass(frozen=True)
+class Total:
+    """`out = Σ parts + shift·I`, where each matrix has an equal run of the parts. Both have low planes, or neither."""
+
+    parts: Plane
+    parts_low: Plane | None
+    out: Plane
+    out_low: Plane | None
+    shift: float
+
+    @property
+    def planes(self) -> list[Plane]:
+        return [*filter(None, (self.parts, self.parts_low, self.out, self.out_low))]
+
+
 class Launch(Protocol):
     def __call__(self, arena: Tensor, /) -> None: ...
 
@@ -140,3 +163,5 @@ class Kernels(Hashable, Protocol):
     def product(self, product: Product, alone: bool = True) -> Launch: ...
 
     def block_factor(self, factor: BlockFactor) -> Launch: ...
+
+    def total(self, total: Total) -> Launch: ...

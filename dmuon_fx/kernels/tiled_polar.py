@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from .polar import polar
-from .product import TILE, BlockFactor, Plane, Product, Region
+from .product import TILE, BlockFactor, Plane, Product, Region, Total
 from .schedules import Schedule
 from .tiling import lower_triangle, rectangle, tiles
 
@@ -14,6 +14,8 @@ _GRAM_FLUSH = 2048
 _FACTOR_FLUSH = 256
 # Keeps the inverse factor's low plane out of fp16's subnormals.
 _FACTOR_GAIN = 256.0
+# A Gram product with few tiles is cut along its depth, into about this many.
+_TILES_TO_FILL_A_GPU = 128
 
 
 def padded_shape(rows: int, cols: int) -> tuple[int, int]:
@@ -38,6 +40,9 @@ class Square:
     high: Plane
     low: Plane | None = None
 
+    def slice(self, first: int, count: int) -> "Square":
+        return Square(self.high.slice(first, count), self.low and self.low.slice(first, count))
+
 
 class TiledPolar:
     """The products that take `source` to `result`, for padded stacks `(count, rows, cols, tall)` of one short side.
@@ -54,7 +59,7 @@ class TiledPolar:
         self.batch = sum(stack[0] for stack in stacks)
         # Few rows cannot average rounding errors away, and one tile costs little, so there all squares are split.
         self.all_split = self.side <= TILE
-        self.steps: list[Product | BlockFactor] = []
+        self.steps: list[Product | BlockFactor | Total] = []
         self.factors = Region(4 * self.batch)
         self.source = Stacks(self._new_stacks(), self.factors)
         self.result = polar(self, self.source, schedule)
@@ -62,25 +67,36 @@ class TiledPolar:
     def gram(self, x: Stacks, scale: float = 1.0, shift: float = 0.0, to_invert: bool = False) -> Square:
         out = self._new_square(split=to_invert)
         for plane, first in self._numbered(x):
-            depth = max(plane.rows, plane.cols)
+            depth, own = max(plane.rows, plane.cols), out.slice(first, plane.batch)
+            part_depth = self._part_depth(plane.batch, depth)
+            sums = self._new_square(to_invert, plane.batch * -(-depth // part_depth)) if part_depth else own
             product = Product(
                 plane,
                 plane,
-                out.high.slice(first, plane.batch),
-                lower_triangle(self.side, self.tile, depth),
+                sums.high,
+                lower_triangle(self.side, self.tile, depth, part_depth),
                 (self.tile, self.tile),
-                out_low=out.low and out.low.slice(first, plane.batch),
+                out_low=sums.low,
                 scale=scale,
-                shift=shift,
+                shift=0.0 if part_depth else shift,
                 factors=x.factors,
                 first_factor=first,
                 factor_power=2 if x.factors else 0,
                 lower=True,
                 mirror=not to_invert,
                 flush_every=_GRAM_FLUSH if to_invert else 0,
+                part_depth=part_depth,
             )
             self.steps.append(product)
+            if part_depth:
+                self.steps.append(Total(sums.high, sums.low, own.high, own.low, shift))
         return out
+
+    def _part_depth(self, batch: int, depth: int) -> int:
+        """0 if cutting would not pay for the launch that adds the parts up."""
+        flushes = -(-depth // _GRAM_FLUSH)
+        parts = min(flushes, _TILES_TO_FILL_A_GPU // (batch * len(lower_triangle(self.side, self.tile, depth))))
+        return -(-flushes // parts) * _GRAM_FLUSH if parts >= 3 else 0
 
     def inverse(self, a: Square) -> Square:
         assert a.low
@@ -192,8 +208,9 @@ class TiledPolar:
             region.size += count * planes[-1].matrix_bytes
         return tuple(planes)
 
-    def _new_plane(self) -> Plane:
-        return Plane(Region(2 * self.batch * self.side**2), 0, self.batch, self.side, self.side)
+    def _new_plane(self, batch: int | None = None) -> Plane:
+        batch = batch or self.batch
+        return Plane(Region(2 * batch * self.side**2), 0, batch, self.side, self.side)
 
-    def _new_square(self, split: bool = False) -> Square:
-        return Square(self._new_plane(), self._new_plane() if split or self.all_split else None)
+    def _new_square(self, split: bool = False, batch: int | None = None) -> Square:
+        return Square(self._new_plane(batch), self._new_plane(batch) if split or self.all_split else None)

@@ -5,11 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .product import DITHER_STEPS, BlockFactor, Launch, Plane, Product, Region
+from .product import DITHER_STEPS, BlockFactor, Launch, Plane, Product, Region, Total
 from .tiling import work_list
 
 _ROW_STEP, _COL_STEP = (tl.constexpr(step) for step in DITHER_STEPS)
 _MOST_ADDENDS = 4
+_TOTAL_BLOCK = 256
 _ELIMINATED_WHOLE = tl.constexpr(32)
 
 
@@ -46,7 +47,7 @@ def triton_product(
     scale, shift, factor_power, addend_count, keeps_low, transposed, mirror, dither,
     ROWS: tl.constexpr, COLS: tl.constexpr, FORM: tl.constexpr, FLUSH_EVERY: tl.constexpr,
 ):  # fmt: skip
-    work += 5 * tl.program_id(0)
+    work += 6 * tl.program_id(0)
     matrix = tl.load(work).to(tl.int64)
     row, col = tl.multiple_of(tl.load(work + 1), 32), tl.multiple_of(tl.load(work + 2), 32)
     first, end = tl.multiple_of(tl.load(work + 3), 32), tl.multiple_of(tl.load(work + 4), 32)
@@ -71,7 +72,7 @@ def triton_product(
     for _ in range(factor_power):
         scale *= tl.load(factors + matrix)
     i, j = row + tl.arange(0, ROWS)[:, None], col + tl.arange(0, COLS)[None, :]
-    base, pitch = matrix * out_layout[0], out_layout[1]
+    base, pitch = tl.load(work + 5).to(tl.int64) * out_layout[0], out_layout[1]
     total *= scale
     for n in tl.static_range(len(addends)):
         if n < addend_count:
@@ -95,6 +96,22 @@ def triton_product(
             tl.store(out_low + base + (i * pitch + j), low)
         else:
             tl.store(out_low + base + (j * pitch + i), low)
+
+
+@triton.jit(do_not_specialize=["count"])
+def triton_total(parts, parts_low, out, out_low, side, count, shift, BLOCK: tl.constexpr):
+    matrix, at = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for part in range(matrix * count, (matrix + 1) * count):
+        value = tl.load(parts + part * side * side + at).to(tl.float32)
+        if out_low is not None:
+            value += tl.load(parts_low + part * side * side + at).to(tl.float32)
+        total += value
+    total += tl.where(at % (side + 1) == 0, shift, 0.0)
+    high = total.to(tl.float16)
+    tl.store(out + matrix * side * side + at, high)
+    if out_low is not None:
+        tl.store(out_low + matrix * side * side + at, (total - high.to(tl.float32)).to(tl.float16))
 
 
 @triton.jit
@@ -197,5 +214,14 @@ class TritonKernels:
             place = (factor.out.rows, factor.corner // factor.size)
             warps = 1 if factor.size == 32 else 4
             triton_block_factor[(factor.out.batch,)](*planes, *place, factor.gain, factor.size, num_warps=warps)
+
+        return launch
+
+    def total(self, total: Total) -> Launch:
+        out, count = total.out, total.parts.batch // total.out.batch
+
+        def launch(arena: Tensor) -> None:
+            planes = (plane and plane.tensor(arena) for plane in (total.parts, total.parts_low, out, total.out_low))
+            triton_total[(out.rows**2 // _TOTAL_BLOCK, out.batch)](*planes, out.rows, count, total.shift, _TOTAL_BLOCK)
 
         return launch

@@ -124,7 +124,7 @@ def _store(tma: Any, memory: Any, group: Any, patch: Patch, strip: Strip, boxes:
             for slot in range_constexpr(2):
                 row, col = (strip.row, patch.col + first + slot)[:: 1 - 2 * transposed]
                 if boxes[transposed] & 1 << first + slot != 0:
-                    copy_box(tma, memory, RING_BOXES + 2 * group + slot, row, col, patch.matrix, store=True)
+                    copy_box(tma, memory, RING_BOXES + 2 * group + slot, row, col, patch.target, store=True)
             cute.arch.cp_async_bulk_commit_group()
             cute.arch.cp_async_bulk_wait_group(0, read=True)
 
