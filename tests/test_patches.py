@@ -55,3 +55,26 @@ def test_only_sums_too_long_for_the_cache_start_midway():
         table = work_table(Product(x, x, x, lower_triangle(1024, 128, depth), lower=True), 66)
         skips = {patch.skip for patch, _ in entries(table)}
         assert (skips != {0}) == midway and max(skips) < depth // BOX
+
+
+@pytest.mark.parametrize("batch", [1, 23])
+def test_no_patch_writes_what_another_reads(batch):
+    def boxes(plane, matrix, rows, cols):
+        if plane:
+            yield from ((plane.region, matrix, *((j, i) if plane.transposed else (i, j))) for i in rows for j in cols)
+
+    for p in TiledPolar([(batch, 1280, 1536, False)], fx.HALLEY).steps:
+        if isinstance(p, Product):
+            writers, readers = {}, []
+            for number, (patch, strips) in enumerate(entries(work_table(p, 58))):
+                for row, width in strips:
+                    rows, cols, depth = (
+                        [row][:width],
+                        range(patch.col, patch.col + width),
+                        range(patch.first, patch.end),
+                    )
+                    for plane in (p.out, p.out_low):
+                        writers |= dict.fromkeys(boxes(plane, patch.target, rows, cols), number)
+                    for plane, lines in ((p.a, rows), (p.a_low, rows), (p.b, cols), (p.b_low, cols)):
+                        readers += [(box, number) for box in boxes(plane, patch.matrix, lines, depth)]
+            assert all(writers.get(box, number) == number for box, number in readers)

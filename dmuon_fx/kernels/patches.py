@@ -95,7 +95,8 @@ def work_table(product: Product, clusters: int) -> np.ndarray:
         end, cluster = ends[0]
         queues[cluster].append(entry)
         heapq.heapreplace(ends, (end + entry[1].cost, cluster))
-    _level(queues, job)
+    if not any(_overwrites_own_operand(product, area) for area in areas):
+        _level(queues, job)
     table = np.zeros((sum(map(bool, queues)), max(map(len, queues)), FIELDS), dtype=np.int32)
     overflows_cache = product.a.matrix_bytes >= _CACHED_BYTES and len({(x.first, x.end) for x in areas}) == 1
     period = max(one.cost for one in jobs) if overflows_cache else None
@@ -129,6 +130,12 @@ def _areas(product: Product) -> Iterator[_Area]:
         strips = tuple(Strip(*entry) for entry in widths.items())
         for top in range(0, len(strips), 2 * CLUSTER):
             yield _Area(left, first, end, strips[top : top + 2 * CLUSTER])
+
+
+def _overwrites_own_operand(product: Product, area: _Area) -> bool:
+    """Then one half of it could overwrite what the other has yet to read."""
+    in_place = product.a == product.out or (product.a_low is not None and product.a_low == product.out_low)
+    return in_place and area.first < area.col + area.width and area.col < area.end
 
 
 def _traffic(product: Product) -> int:

@@ -59,7 +59,10 @@ class Plane:
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """`out = scale·ABᵀ + Σ weight·addend + shift·I` on the listed tiles of every matrix in a batch."""
+    """`out = scale·ABᵀ + Σ weight·addend + shift·I` on the listed tiles of every matrix in a batch.
+
+    A tile may overwrite a part of `A` that no other tile reads.
+    """
 
     a: Plane
     b: Plane
