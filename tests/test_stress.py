@@ -112,8 +112,8 @@ def test_parameters_and_state_may_move_between_steps(target):
 @pytest.mark.interpreter
 def test_running_out_of_memory_writes_nothing_or_says_so(target, monkeypatch):
     start, tx = model(target.device), recipe()
-    run(start, [random_like(start)])
-    outcomes, earlier = [], []
+    outcomes, earlier = [], [(random_like(start), clone(start))]
+    tx.step_(earlier[0][0], tx.init(start), earlier[0][1])
     for failing in range(100):
         grads, params, state, calls = random_like(start), clone(start), tx.init(start), itertools.count()
         earlier.append((grads, params))  # at an address that it has just seen, a step may need no memory

@@ -2,6 +2,7 @@
 
 import random
 from collections import OrderedDict, namedtuple
+from unittest import mock
 
 import optree
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 import dmuon_fx as fx
 import oracle
+from dmuon_fx.core import binding
 from dmuon_fx.core.tree import flatten
 from trees import assert_identical, first_update, random_like
 
@@ -98,3 +100,13 @@ def test_nested_dicts_flatten_as_in_optree_whatever_the_order_of_their_keys():
         (leaves, spec), expected = flatten(example), optree.tree_flatten(example, none_is_leaf=True)
         assert (list(map(id, leaves)), spec) == (list(map(id, expected[0])), expected[1])
         assert list(spec.unflatten(leaves)) == list(example)
+
+
+def test_one_tensor_as_two_gradients_is_planned_once():
+    params, tx = [torch.ones(3), torch.ones(3)], fx.scale(-0.25)
+    state = tx.init(params)
+    with mock.patch.object(binding, "make_plan", wraps=binding.make_plan) as make_plan:
+        for _ in range(3):
+            tx.step_([torch.ones(3)] * 2, state, params)
+    assert make_plan.call_count == 1
+    assert_identical(params, [torch.full((3,), 0.25)] * 2)
