@@ -44,7 +44,9 @@ def test_every_box_is_computed_once(stack, clusters):
 @pytest.mark.parametrize(("batch", "side"), [(1, 1024), (64, 512), (5, 4096)])
 def test_the_busiest_block_has_little_more_than_its_share(batch, side):
     x = Plane(Region(0), 0, batch, side, 4096)
-    table = work_table(Product(x, x, x, lower_triangle(side, 128, 4096), lower=True), 66)
+    table = work_table(
+        Product(x, x, Plane(Region(0), 0, batch, side, side), lower_triangle(side, 128, 4096), lower=True), 66
+    )
     boxes = table[..., len(Patch._fields) + 1 :: 2].sum(1).reshape(-1, 2).sum(1)
     assert boxes.max() <= boxes.sum() / 132 + 4
 
@@ -52,7 +54,9 @@ def test_the_busiest_block_has_little_more_than_its_share(batch, side):
 def test_only_sums_too_long_for_the_cache_start_midway():
     for depth, midway in ((1024, False), (16384, True)):
         x = Plane(Region(0), 0, 40, 1024, depth)
-        table = work_table(Product(x, x, x, lower_triangle(1024, 128, depth), lower=True), 66)
+        table = work_table(
+            Product(x, x, Plane(Region(0), 0, 40, 1024, 1024), lower_triangle(1024, 128, depth), lower=True), 66
+        )
         skips = {patch.skip for patch, _ in entries(table)}
         assert (skips != {0}) == midway and max(skips) < depth // BOX
 

@@ -103,7 +103,7 @@ def test_nested_dicts_flatten_as_in_optree_whatever_the_order_of_their_keys():
 
 
 def test_one_tensor_as_two_gradients_is_planned_once():
-    params, tx = [torch.ones(3), torch.ones(3)], fx.scale(-0.25)
+    params, tx = [torch.ones(3), torch.ones(3)], fx.elementwise(lambda update, state, leaf: (-update / 4, state))
     state = tx.init(params)
     with mock.patch.object(binding, "make_plan", wraps=binding.make_plan) as make_plan:
         for _ in range(3):
