@@ -97,7 +97,7 @@ def test_a_block_factor_whitens_an_ill_conditioned_block(kernels, size):
     corner = [plane.tensor(arena)[:, size:, size:] for plane in (high, low, out)]
     corner[0].copy_(a)
     corner[1].copy_(a - corner[0])
-    kernels.block_factor(BlockFactor(high, low, out, size, size, 256.0))(arena)
+    kernels.block_factor(BlockFactor(high, low, out, low, size, size, 256.0))(arena)
     w = (corner[2].double() + corner[1].double()) / 256
     assert torch.equal(w, w.tril())
     assert (w @ a @ w.mT - torch.eye(size).to(x)).abs().max() < 5e-3
@@ -168,6 +168,14 @@ def test_a_long_thin_matrix_is_summed_in_parts(kernels, schedule):
         assert any(isinstance(step, Total) for step in steps)
         x = torch.randn(shape, device=kernels.device)
         assert oracle.error(fx.orthogonalize(x, schedule=schedule), oracle.polar(x, schedule)) < 0.01
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("shape", [(7, 3), (40, 20), (300, 128)])
+def test_a_small_matrix_keeps_its_one_large_row(kernels, shape):
+    x = torch.randn(shape, device=kernels.device)
+    x[1:] *= 1e-3
+    assert oracle.error(fx.orthogonalize(x)[0], oracle.polar(x, fx.HALLEY)[0]) < 5e-3
 
 
 @pytest.mark.interpreter

@@ -120,19 +120,20 @@ class Product:
 class BlockFactor:
     """`gain·L⁻¹`, where `LLᵀ` is the diagonal block of `high + low` at `corner`.
 
-    The result goes to the same block of `out`, and what rounding it lost replaces that of `low`.
+    Only the block's lower triangle is read. The result goes to the same block of `out + out_low`.
     """
 
     high: Plane
     low: Plane
     out: Plane
+    out_low: Plane
     corner: int
     size: int
     gain: float
 
     @property
     def planes(self) -> list[Plane]:
-        return [self.high, self.low, self.out]
+        return [self.high, self.low, self.out, self.out_low]
 
 
 @dataclass(frozen=True)

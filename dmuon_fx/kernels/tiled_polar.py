@@ -101,17 +101,19 @@ class TiledPolar:
     def inverse(self, a: Square) -> Square:
         assert a.low
         factor, w = self._new_plane(), self._new_plane()
-        self._cholesky(a.high, a.low, factor, w)
+        # L's and W's low planes take the place of A's, unless later products will read that.
+        w_low = self._new_plane() if self.all_split else a.low
+        self._cholesky(a.high, a.low, factor, w, w_low)
         self._invert_triangle(factor, a.low, w)
         out = self._new_square()
-        low = a.low.t if self.all_split else None
+        low = w_low.t if self.all_split else None
         # W is zero above its diagonal. In the upper triangle of WᵀW, the tiles of a column are equally deep.
         entries = tiles((i, j, j, self.side) for j in range(0, self.side, TILE) for i in range(0, j + 1, TILE))
         product = Product(w.t, w.t, out.high, entries, (self.tile, self.tile), low, low, out.low, _FACTOR_GAIN**-2)
         self.steps.append(replace(product, lower=True, mirror=True, dither=True))
         return out
 
-    def _cholesky(self, high: Plane, low: Plane, factor: Plane, w: Plane) -> None:
+    def _cholesky(self, high: Plane, low: Plane, factor: Plane, w: Plane, w_low: Plane) -> None:
         """Left-looking, in split precision: `factor` gets L below the diagonal blocks, and `w` their inverses."""
         for j in range(0, self.side, TILE):
             rows = range(j, self.side, TILE)
@@ -120,7 +122,7 @@ class TiledPolar:
                 update = replace(update, addends=((1.0, high), (1.0, low)), lower=True, flush_every=_FACTOR_FLUSH)
                 self.steps.append(replace(update, a_low=low, b_low=low, out_low=low))
             column = factor if j else high
-            self.steps.append(BlockFactor(column, low, w, j, self.tile, _FACTOR_GAIN))
+            self.steps.append(BlockFactor(column, low, w, w_low, j, self.tile, _FACTOR_GAIN))
             if len(rows) > 1:
                 solve = Product(column, w, factor, tiles((i, j, j, j + TILE) for i in rows[1:]), scale=1 / _FACTOR_GAIN)
                 self.steps.append(replace(solve, a_low=low, b_low=low, out_low=low, flush_every=_FACTOR_FLUSH))

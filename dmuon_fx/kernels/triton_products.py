@@ -153,13 +153,13 @@ def _inverse_factor(block):
 
 
 @triton.jit(do_not_specialize=["number"])
-def triton_block_factor(high, low, out, side, number, gain, SIZE: tl.constexpr):
+def triton_block_factor(high, low, out, out_low, side, number, gain, SIZE: tl.constexpr):
     i, j = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
     at = tl.program_id(0).to(tl.int64) * side * side + (number * SIZE * (side + 1) + i * side + j)
     inverse = gain * _inverse_factor(tl.load(high + at).to(tl.float32) + tl.load(low + at).to(tl.float32))
     rounded = inverse.to(tl.float16)
     tl.store(out + at, rounded)
-    tl.store(low + at, (inverse - rounded.to(tl.float32)).to(tl.float16))
+    tl.store(out_low + at, (inverse - rounded.to(tl.float32)).to(tl.float16))
 
 
 class TritonKernels:
@@ -173,7 +173,7 @@ class TritonKernels:
         plane = Plane(Region(0), 0, 1, self.probe_size, self.probe_size)
         arena = torch.ones(plane.matrix_bytes, dtype=torch.uint8, device=self.device)
         with torch.cuda.device_of(arena):
-            self.block_factor(BlockFactor(plane, plane, plane, 0, self.probe_size, 1.0))(arena)
+            self.block_factor(BlockFactor(plane, plane, plane, plane, 0, self.probe_size, 1.0))(arena)
 
     def product(self, product: Product, alone: bool = True) -> Launch:
         p = product

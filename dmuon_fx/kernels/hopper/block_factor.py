@@ -45,13 +45,13 @@ def _eliminate(block: Any, rows: Iterable[int], band: int, multipliers: Any, acr
 @dataclass(frozen=True)
 class HopperBlockFactor:
     @cute.jit
-    def __call__(self, high: Any, low: Any, out: Any, corner: Int32, gain: Float32, stream: Any) -> None:
-        self.kernel(high, low, out, corner, gain).launch(
+    def __call__(self, high: Any, low: Any, out: Any, out_low: Any, corner: Int32, gain: Float32, stream: Any) -> None:
+        self.kernel(high, low, out, out_low, corner, gain).launch(
             grid=(out.shape[0], 1, 1), block=(_GRID * _GRID, 1, 1), stream=stream
         )
 
     @cute.kernel
-    def kernel(self, high: Any, low: Any, out: Any, corner: Int32, gain: Float32) -> None:
+    def kernel(self, high: Any, low: Any, out: Any, out_low: Any, corner: Int32, gain: Float32) -> None:
         matrix, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
         y, x = thread // _GRID, thread & _GRID - 1
         # Two pivot rows, used in turn, each laid out so that a thread's entries are two 16-byte reads.
@@ -94,4 +94,4 @@ class HopperBlockFactor:
                     value = block[b, a] * scale if x < y else scale * Float32(x == y)
                 at = (matrix, corner + y + _GRID * a, corner + x + _GRID * b)
                 out[at] = value.to(Float16)
-                low[at] = (value - value.to(Float16).to(Float32)).to(Float16)
+                out_low[at] = (value - value.to(Float16).to(Float32)).to(Float16)

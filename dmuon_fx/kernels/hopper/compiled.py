@@ -48,7 +48,7 @@ def compiled(kernel: HopperProduct | HopperBlockFactor) -> Callable[..., None]:
 def compile_kernel(kernel: HopperProduct | HopperBlockFactor) -> Any:
     """Needs no GPU."""
     if isinstance(kernel, HopperBlockFactor):
-        arguments: tuple[Any, ...] = (*_planes(3), Int32(0), Float32(0))
+        arguments: tuple[Any, ...] = (*_planes(4), Int32(0), Float32(0))
     else:
         work = make_fake_compact_tensor(Int32, (cute.sym_int(), cute.sym_int(), FIELDS), stride_order=(2, 1, 0))
         factors = make_fake_compact_tensor(Float32, (cute.sym_int(),), assumed_align=4)
