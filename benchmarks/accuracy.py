@@ -15,7 +15,8 @@ from examples.train_gpt import GPT, load_rows
 
 from .measure import print_table
 
-SIZES = ["1x1", "3x7", "32x512", "200x130", "810x3000", "1024x4096", "4096x14336", "1024x131072", "8192x8192"]
+SIZES = ["1x1", "7x3", "32x512", "200x130", "512x2048", "700x513", "810x3000", "4096x1024"]
+SIZES += ["4096x14336", "1024x131072", "8192x8192"]
 
 
 def hard_matrices(rows: int, cols: int, device: str) -> Iterator[tuple[str, Tensor]]:

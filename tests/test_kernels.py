@@ -67,7 +67,7 @@ def test_applying_a_square_counts_its_low_diagonal(kernels, tall):
         w, values = (plane.tensor(arena).normal_().double() for plane in (root, x))
         # fp16 has only whole numbers near the shift, so the diagonal's fractions are all in `low`.
         made = Product(root, root, high, lower_triangle(short, 128, short), out_low=low, scale=1e-3, shift=1500.0)
-        kernels.product(replace(made, lower=True, mirror=True))(arena)
+        kernels.product(replace(made, lower=True, mirror=True, low_band=True))(arena)
         high.tensor(arena).diagonal(0, 1, 2).sub_(1500)
         q = 1e-3 * w @ w.mT
         product = Product(high, x if tall else x.t, out.t if tall else out, rectangle(short, 128, long), a_low=low)
@@ -176,6 +176,16 @@ def test_a_small_matrix_keeps_its_one_large_row(kernels, shape):
     x = torch.randn(shape, device=kernels.device)
     x[1:] *= 1e-3
     assert oracle.error(fx.orthogonalize(x)[0], oracle.polar(x, fx.HALLEY)[0]) < 5e-3
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("shape", [(200, 130), (700, 520)])
+def test_one_large_row_leaves_the_error_small(kernels, shape):
+    if kernels.device.type == "cpu" and shape[1] > 512:
+        pytest.skip("too slow in the interpreter")
+    x = torch.randn(shape, device=kernels.device)
+    x[1:] *= 1e-3
+    assert oracle.error(fx.orthogonalize(x), oracle.polar(x, fx.HALLEY)) < 4.5e-3
 
 
 @pytest.mark.interpreter

@@ -61,13 +61,13 @@ def test_only_sums_too_long_for_the_cache_start_midway():
         assert (skips != {0}) == midway and max(skips) < depth // BOX
 
 
-@pytest.mark.parametrize("batch", [1, 23])
-def test_no_patch_writes_what_another_reads(batch):
+@pytest.mark.parametrize(("batch", "side"), [(1, 1280), (23, 1280), (9, 512)])
+def test_no_patch_writes_what_another_reads(batch, side):
     def boxes(plane, matrix, rows, cols):
         if plane:
             yield from ((plane.region, matrix, *((j, i) if plane.transposed else (i, j))) for i in rows for j in cols)
 
-    for p in TiledPolar([(batch, 1280, 1536, False)], fx.HALLEY).steps:
+    for p in TiledPolar([(batch, side, 1536, False)], fx.HALLEY).steps:
         if isinstance(p, Product):
             writers, readers = {}, []
             for number, (patch, strips) in enumerate(entries(work_table(p, 58))):

@@ -116,9 +116,10 @@ def _entries(product: Product, queue: _Queue, period: float | None) -> Iterator[
 
 
 def _areas(product: Product) -> Iterator[_Area]:
-    """Each is up to two rows of tiles, in two columns that are equally deep."""
+    """Each is up to two rows of tiles, in two columns that are equally deep. A split one has room for one column."""
     side = TILE // BOX
-    tiles = sorted((first, end, col // WIDEST, row, col) for row, col, first, end in (product.tiles // BOX).tolist())
+    widest = side if product.b_low else WIDEST
+    tiles = sorted((first, end, col // widest, row, col) for row, col, first, end in (product.tiles // BOX).tolist())
     for (first, end, _), columns in groupby(tiles, key=lambda tile: tile[:3]):
         places = [tile[3:] for tile in columns]
         left = min(col for _, col in places)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 TILE = 128
+MOST_ADDENDS = 4
 # Steps of the R2 low-discrepancy sequence (Roberts, 2018) as 32-bit fractions, for dithering by row and column.
 DITHER_STEPS = (0xC13FA9A9 - (1 << 32), 0x91E10DA5 - (1 << 32))
 
@@ -71,13 +72,17 @@ class Product:
     """One `(row, col, first k, end k)` for each tile of one matrix."""
     tile_shape: tuple[int, int] = (TILE, TILE)
     a_low: Plane | None = None
-    """With `b_low`, three products make up the split one. Alone, it is the `out_low` of a mirrored product."""
+    """With `b_low`, three products make up the split one. Alone, it was stored as a `low_band`."""
     b_low: Plane | None = None
     out_low: Plane | None = None
-    """Gets what rounding `out` lost: if `mirror`, only near the diagonal, as far as the backend reads it."""
+    """Gets what rounding `out` lost."""
     scale: float = 1.0
     addends: tuple[tuple[float, Plane], ...] = ()
     shift: float = 0.0
+    a_low_weight: float = 0.0
+    """The diagonal of a lone `a_low` is added with this weight."""
+    low_band: bool = False
+    """`out_low` is kept only in blocks on the diagonal, whose size is the backend's."""
     factors: Region | None = None
     """A float32 for each matrix, from `first_factor` on; `scale` is multiplied by it, `factor_power` times."""
     first_factor: int = 0
@@ -120,7 +125,8 @@ class Product:
 class BlockFactor:
     """`gain·L⁻¹`, where `LLᵀ` is the diagonal block of `high + low` at `corner`.
 
-    Only the block's lower triangle is read. The result goes to the same block of `out + out_low`.
+    Only the block's lower triangle is read. The result goes to the same block of `out + out_low`. In `out` alone, each
+    row is stretched by what rounding did to its diagonal entry: unlike that rounding, this cannot uncover a spike.
     """
 
     high: Plane

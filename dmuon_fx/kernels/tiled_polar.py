@@ -1,8 +1,12 @@
 """Orthogonalization on 16-bit tensor cores, written down as a list of products for a backend to run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
+from typing import Any
+
+import numpy as np
 
 from .polar import polar
 from .product import TILE, BlockFactor, Plane, Product, Region, Total
@@ -14,6 +18,8 @@ _GRAM_FLUSH = 2048
 _FACTOR_FLUSH = 256
 # Keeps the inverse factor's low plane out of fp16's subnormals.
 _FACTOR_GAIN = 256.0
+# Few rows cannot average rounding errors away, and small squares cost little, so up to here they are all split.
+_SPLIT_HALLEY_SIDE = 512
 # A Gram product with few tiles is cut along its depth, into about this many.
 _TILES_TO_FILL_A_GPU = 128
 
@@ -40,6 +46,10 @@ class Square:
     high: Plane
     low: Plane | None = None
 
+    @property
+    def t(self) -> "Square":
+        return Square(self.high.t, self.low and self.low.t)
+
     def slice(self, first: int, count: int) -> "Square":
         return Square(self.high.slice(first, count), self.low and self.low.slice(first, count))
 
@@ -57,8 +67,7 @@ class TiledPolar:
         self.side = min(stacks[0][1:3])
         self.tile = min(self.side, TILE)
         self.batch = sum(stack[0] for stack in stacks)
-        # Few rows cannot average rounding errors away, and one tile costs little, so there all squares are split.
-        self.all_split = self.side <= TILE
+        self.all_split = self.side <= (_SPLIT_HALLEY_SIDE if schedule.rational else TILE)
         self.steps: list[Product | BlockFactor | Total] = []
         self.factors = Region(4 * self.batch)
         self.source = Stacks(self._new_stacks(), self.factors)
@@ -99,39 +108,36 @@ class TiledPolar:
         return -(-flushes // parts) * _GRAM_FLUSH if parts >= 3 else 0
 
     def inverse(self, a: Square) -> Square:
-        assert a.low
-        factor, w = self._new_plane(), self._new_plane()
-        # L's and W's low planes take the place of A's, unless later products will read that.
-        w_low = self._new_plane() if self.all_split else a.low
-        self._cholesky(a.high, a.low, factor, w, w_low)
-        self._invert_triangle(factor, a.low, w)
-        out = self._new_square()
-        low = w_low.t if self.all_split else None
+        # L's low plane and then W's take the place of A's, unless a later product will read that.
+        low = self._new_plane() if self.all_split else a.low
+        factor, w = Square(self._new_plane(), low), Square(self._new_plane(), low)
+        self._cholesky(a, factor, w)
+        self._invert_triangle(factor, w)
         # W is zero above its diagonal. In the upper triangle of WᵀW, the tiles of a column are equally deep.
         entries = tiles((i, j, j, self.side) for j in range(0, self.side, TILE) for i in range(0, j + 1, TILE))
-        product = Product(w.t, w.t, out.high, entries, (self.tile, self.tile), low, low, out.low, _FACTOR_GAIN**-2)
-        self.steps.append(replace(product, lower=True, mirror=True, dither=True))
+        w, out, banded = self._as_operand(w.t), self._new_square(split=True), not self.all_split
+        self._add(w, w, out, entries, scale=_FACTOR_GAIN**-2, lower=True, mirror=True, low_band=banded, dither=banded)
         return out
 
-    def _cholesky(self, high: Plane, low: Plane, factor: Plane, w: Plane, w_low: Plane) -> None:
+    def _cholesky(self, a: Square, factor: Square, w: Square) -> None:
         """Left-looking, in split precision: `factor` gets L below the diagonal blocks, and `w` their inverses."""
+        assert a.low and w.low
+        add = partial(self._add, flush_every=_FACTOR_FLUSH)
         for j in range(0, self.side, TILE):
-            rows = range(j, self.side, TILE)
+            rows, column = range(j, self.side, TILE), factor if j else a
             if j:
-                update = Product(factor, factor, factor, tiles((i, j, 0, j) for i in rows), scale=-1.0)
-                update = replace(update, addends=((1.0, high), (1.0, low)), lower=True, flush_every=_FACTOR_FLUSH)
-                self.steps.append(replace(update, a_low=low, b_low=low, out_low=low))
-            column = factor if j else high
-            self.steps.append(BlockFactor(column, low, w, w_low, j, self.tile, _FACTOR_GAIN))
+                addends = ((1.0, a.high), (1.0, a.low))
+                add(factor, factor, factor, tiles((i, j, 0, j) for i in rows), scale=-1.0, addends=addends, lower=True)
+            self.steps.append(
+                BlockFactor(column.high, w.low if j else a.low, w.high, w.low, j, self.tile, _FACTOR_GAIN)
+            )
             if len(rows) > 1:
-                solve = Product(column, w, factor, tiles((i, j, j, j + TILE) for i in rows[1:]), scale=1 / _FACTOR_GAIN)
-                self.steps.append(replace(solve, a_low=low, b_low=low, out_low=low, flush_every=_FACTOR_FLUSH))
+                add(column, w, factor, tiles((i, j, j, j + TILE) for i in rows[1:]), scale=1 / _FACTOR_GAIN)
 
-    def _invert_triangle(self, factor: Plane, low: Plane, w: Plane) -> None:
+    def _invert_triangle(self, factor: Square, w: Square) -> None:
         """Doubles the inverted diagonal blocks of `w` until one is left: `W₂₁ = -W₂₂ L₂₁ W₁₁`.
 
-        A spike in X lies in a few columns of L, whose rounding would not average out, so `L₂₁ W₁₁` is split. In `low`,
-        W's blocks replace L's as those are used up.
+        A spike in X lies in a few columns of L, whose rounding would not average out, so `L₂₁ W₁₁` is always split.
         """
         size = TILE
         while size < self.side:
@@ -141,13 +147,10 @@ class TiledPolar:
                 for i in range(middle, min(middle + size, self.side), TILE)
                 for j in range(middle - size, middle, TILE)
             ]
-            half = self._new_plane()
+            half, out = self._new_square(), w if 2 * size < self.side else self._as_operand(w)
             # The second is taken transposed, so that in both the tiles of a column are equally deep.
-            right, left = tiles((i, j, j, m) for i, j, m in corners), tiles((j, i, m, i + TILE) for i, j, m in corners)
-            self.steps += [
-                Product(factor, w.t, half.t, right, a_low=low, b_low=low.t, scale=1 / _FACTOR_GAIN),
-                Product(half, w, w.t, left, out_low=low.t if 2 * size < self.side else None, scale=-1.0),
-            ]
+            self._add(factor, w.t, half.t, tiles((i, j, j, m) for i, j, m in corners), scale=1 / _FACTOR_GAIN)
+            self._add(half, self._as_operand(w), out.t, tiles((j, i, m, i + TILE) for i, j, m in corners), scale=-1.0)
             size *= 2
 
     def symmetric(
@@ -159,27 +162,23 @@ class TiledPolar:
         shift: float = 0.0,
         to_apply: bool = False,
     ) -> Square:
-        # For a spiked X, Q is a large multiple of I less the spike, and fp16 is too coarse for its diagonal.
-        out = self._new_square(split=to_apply)
-        terms = [(weight, x.high) for weight, x in addends]
-        terms += [(weight, x.low) for weight, x in addends if x.low and self.all_split]
-        product = Product(
-            a.high,
-            b.high,
-            out.high,
+        # For a spiked X, H and Q are large multiples of I less the spike, and fp16 is too coarse for their diagonals.
+        out, banded = self._new_square(split=to_apply), to_apply and not self.all_split
+        terms = [(weight, self._as_operand(x)) for weight, x in addends]
+        self._add(
+            a if banded else self._as_operand(a),
+            self._as_operand(b),
+            out,
             lower_triangle(self.side, self.tile, self.side),
-            (self.tile, self.tile),
-            a.low,
-            b.low,
-            out.low,
-            scale,
-            tuple(terms),
-            shift,
+            scale=scale,
+            addends=tuple((weight, plane) for weight, x in terms for plane in (x.high, x.low) if plane),
+            shift=shift,
+            a_low_weight=sum((weight for weight, x in addends if x is a and a.low and banded), 0.0),
+            low_band=to_apply,
             lower=True,
             mirror=True,
             dither=to_apply,
         )
-        self.steps.append(product)
         return out
 
     def apply(self, q: Square, x: Stacks) -> Stacks:
@@ -198,6 +197,13 @@ class TiledPolar:
             )
             self.steps.append(product)
         return result
+
+    def _add(self, a: Square, b: Square, out: Square, entries: np.ndarray, **options: Any) -> None:
+        shape = (self.tile, self.tile)
+        self.steps.append(Product(a.high, b.high, out.high, entries, shape, a.low, b.low, out.low, **options))
+
+    def _as_operand(self, x: Square) -> Square:
+        return x if self.all_split else Square(x.high)
 
     def _numbered(self, x: Stacks) -> list[tuple[Plane, int]]:
         firsts = accumulate((plane.batch for plane in x.planes), initial=0)

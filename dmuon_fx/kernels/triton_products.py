@@ -5,11 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .product import DITHER_STEPS, BlockFactor, Launch, Plane, Product, Region, Total
+from .product import DITHER_STEPS, MOST_ADDENDS, BlockFactor, Launch, Plane, Product, Region, Total
 from .tiling import work_list
 
 _ROW_STEP, _COL_STEP = (tl.constexpr(step) for step in DITHER_STEPS)
-_MOST_ADDENDS = 4
 _TOTAL_BLOCK = 256
 _ELIMINATED_WHOLE = tl.constexpr(32)
 
@@ -38,13 +37,21 @@ def _accumulate(total, a, a_low, b, b_low, a_pitch, b_pitch, row, col, first, en
     return total
 
 
+@triton.jit
+def _store(out, pitch, i, j, values, plain, turned):
+    if plain:
+        tl.store(out + (i * pitch + j), values)
+    if turned:
+        tl.store(out + (j * pitch + i), values)
+
+
 @triton.jit(
-    do_not_specialize=["factor_power", "addend_count", "keeps_low", "transposed", "mirror", "dither"],
+    do_not_specialize=["factor_power", "addend_count", "keeps_low", "low_band", "transposed", "mirror", "dither"],
     do_not_specialize_on_alignment=["factors"],
 )
 def triton_product(
     work, a, a_low, b, b_low, out, out_low, addends, weights, factors, a_layout, b_layout, out_layout,
-    scale, shift, factor_power, addend_count, keeps_low, transposed, mirror, dither,
+    scale, shift, a_low_weight, factor_power, addend_count, keeps_low, low_band, transposed, mirror, dither,
     ROWS: tl.constexpr, COLS: tl.constexpr, FORM: tl.constexpr, FLUSH_EVERY: tl.constexpr,
 ):  # fmt: skip
     work += 6 * tl.program_id(0)
@@ -78,6 +85,9 @@ def triton_product(
         if n < addend_count:
             total += weights[n] * tl.load(addends[n] + base + (i * pitch + j)).to(tl.float32)
     total += tl.where(i == j, shift, 0.0)
+    if a_low is not None and b_low is None:  # noqa: SIM102 - decided at compile time
+        if a_low_weight != 0 and row == col:
+            total += tl.where(i == j, a_low_weight * tl.load(a_low + i * (a_layout[1] + 1)).to(tl.float32), 0.0)
 
     high = total.to(tl.float16)
     if dither != 0 and row != col:
@@ -86,16 +96,10 @@ def triton_product(
     if ROWS == COLS:  # noqa: SIM102 - decided at compile time
         if mirror != 0 and row == col:
             high = tl.where(i >= j, high, high.T)
-    if transposed == 0:
-        tl.store(out + base + (i * pitch + j), high)
-    if transposed != 0 or (mirror != 0 and row != col):
-        tl.store(out + base + (j * pitch + i), high)
-    if keeps_low != 0 and (mirror == 0 or row == col):
-        low = (total - high.to(tl.float32)).to(tl.float16)
-        if transposed == 0:
-            tl.store(out_low + base + (i * pitch + j), low)
-        else:
-            tl.store(out_low + base + (j * pitch + i), low)
+    turned = transposed != 0 or (mirror != 0 and row != col)
+    _store(out + base, pitch, i, j, high, transposed == 0, turned)
+    if keeps_low != 0 and (low_band == 0 or row == col):
+        _store(out_low + base, pitch, i, j, (total - high.to(tl.float32)).to(tl.float16), transposed == 0, turned)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -157,7 +161,8 @@ def triton_block_factor(high, low, out, out_low, side, number, gain, SIZE: tl.co
     i, j = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
     at = tl.program_id(0).to(tl.int64) * side * side + (number * SIZE * (side + 1) + i * side + j)
     inverse = gain * _inverse_factor(tl.load(high + at).to(tl.float32) + tl.load(low + at).to(tl.float32))
-    rounded = inverse.to(tl.float16)
+    diagonal = tl.sum(tl.where(i == j, inverse, 0.0), 1)[:, None]
+    rounded = (inverse * (diagonal.to(tl.float16).to(tl.float32) / diagonal)).to(tl.float16)
     tl.store(out + at, rounded)
     tl.store(out_low + at, (inverse - rounded.to(tl.float32)).to(tl.float16))
 
@@ -179,9 +184,9 @@ class TritonKernels:
         p = product
         work = torch.from_numpy(work_list(p)).to(self.device)
         rows, cols = p.tile_shape
-        addends = [*p.addends, *[(0.0, p.out)] * (_MOST_ADDENDS - len(p.addends))]
+        addends = [*p.addends, *[(0.0, p.out)] * (MOST_ADDENDS - len(p.addends))]
         layouts = [(plane.rows * plane.cols, plane.cols) for plane in (p.a, p.b, p.out)]
-        flags = (len(p.addends), p.out_low is not None, p.out.transposed, p.mirror, p.dither)
+        flags = (len(p.addends), p.out_low is not None, p.low_band, p.out.transposed, p.mirror, p.dither)
         form = (p.a.transposed, p.b.transposed, 32 if p.b_low or rows == 32 else 64)
         flush_every = p.flush_every if p.flushes else 0
         warps = 8 if rows * cols == 128 * 128 else 4
@@ -196,6 +201,7 @@ class TritonKernels:
                 *layouts,
                 p.scale,
                 p.shift,
+                p.a_low_weight,
                 p.factor_power,
                 *map(int, flags),
                 rows,

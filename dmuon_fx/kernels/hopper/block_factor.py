@@ -86,6 +86,7 @@ class HopperBlockFactor:
 
         for a in range_constexpr(_HELD):
             scale = gain * cute.math.rsqrt(pivots[a])
+            stretch = scale.to(Float16).to(Float32) * cute.arch.rcp_approx(scale)
             for b in range_constexpr(_HELD):
                 value = Float32(0)
                 if const_expr(b < a):
@@ -93,5 +94,6 @@ class HopperBlockFactor:
                 elif const_expr(b == a):
                     value = block[b, a] * scale if x < y else scale * Float32(x == y)
                 at = (matrix, corner + y + _GRID * a, corner + x + _GRID * b)
-                out[at] = value.to(Float16)
-                out_low[at] = (value - value.to(Float16).to(Float32)).to(Float16)
+                rounded = (value * stretch).to(Float16)
+                out[at] = rounded
+                out_low[at] = (value - rounded.to(Float32)).to(Float16)

@@ -15,8 +15,9 @@ from cutlass import Float16, Float32, Int32, cute
 from cutlass.cute.runtime import make_fake_compact_tensor, make_fake_stream
 
 from ..patches import FIELDS
+from ..product import MOST_ADDENDS
 from .block_factor import HopperBlockFactor
-from .options import Options
+from .options import FIRST_ADDEND, Options
 from .product import HopperProduct
 
 _SYMBOL = "launch"
@@ -53,7 +54,7 @@ def compile_kernel(kernel: HopperProduct | HopperBlockFactor) -> Any:
         work = make_fake_compact_tensor(Int32, (cute.sym_int(), cute.sym_int(), FIELDS), stride_order=(2, 1, 0))
         factors = make_fake_compact_tensor(Float32, (cute.sym_int(),), assumed_align=4)
         options = Options(*(kind(0) for kind in Options.__annotations__.values()))
-        arguments = (_planes(8), work, factors, options)
+        arguments = (_planes(FIRST_ADDEND + MOST_ADDENDS), work, factors, options)
     stream = make_fake_stream(use_tvm_ffi_env_stream=True)
     return cute.compile(kernel, *arguments, stream, options="--enable-tvm-ffi --gpu-arch sm_90a")
 

@@ -13,10 +13,11 @@ from .outbox import Outbox, boxes_to_store
 from .ring import Ring
 
 
-def _add_on_diagonal(sums: Any, i: Any, j: Any, shift: Any) -> None:
+def _add_on_diagonal(sums: Any, i: Any, j: Any, shifts: Any) -> None:
+    """`shifts` are for the thread's two rows."""
     for n in range(SUMS):
         down, right = offsets(n)
-        sums[n] += Float32(cutlass.select_(i - j == right - down, shift, Float32(0)))
+        sums[n] += Float32(cutlass.select_(i - j == right - down, shifts[down // 8], Float32(0)))
 
 
 def _dither(sums: Any, i: Any, j: Any) -> None:
@@ -46,20 +47,26 @@ def _add(boxes: Any, ring: Ring, outbox: Outbox, patch: Patch, weight: Any) -> N
 
 
 @cute.jit
-def finish(boxes: Any, ring: Ring, outbox: Outbox, patch: Patch, strip: Strip, scale: Any, options: Options) -> None:
+def finish(
+    boxes: Any, ring: Ring, outbox: Outbox, patch: Patch, strip: Strip, scale: Any, a_low: Any, options: Options
+) -> None:
     """The outbox must be empty. It has no room for a low plane beside the high one, so that is sent at once."""
     if scale != 1:
         for n in range_constexpr(WIDEST):
             boxes[n].store(boxes[n].load() * scale)
     for n in cutlass.range(options.addends, unroll=1):
-        _add(boxes, ring, outbox, patch, options.weight_0 if n == 0 else options.weight_1)
-    if (options.shift != 0) | (options.dither != 0):
+        _add(boxes, ring, outbox, patch, options.weight(n))
+    if (options.shift != 0) | (options.a_low_weight != 0) | (options.dither != 0):
         i, j = first_of_thread()
+        upper, lower, row = options.shift, options.shift, strip.row * BOX + i
+        if (options.a_low_weight != 0) & (strip.row < patch.col + strip.width):
+            upper += options.a_low_weight * a_low[patch.matrix, row, row].to(Float32)
+            lower += options.a_low_weight * a_low[patch.matrix, row + 8, row + 8].to(Float32)
         for n in range_constexpr(WIDEST):
             if patch.col + n == strip.row:
-                _add_on_diagonal(boxes[n], i, j, options.shift)
+                _add_on_diagonal(boxes[n], i, j, (upper, lower))
             elif (n < strip.width) & (options.dither != 0):
-                _dither(boxes[n], strip.row * BOX + i, (patch.col + n) * BOX + j)
+                _dither(boxes[n], row, (patch.col + n) * BOX + j)
 
     low, high = boxes_to_store(patch, strip, options)
     if low.plain | low.transposed != 0:

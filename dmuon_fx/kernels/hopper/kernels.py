@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..patches import BOX, CLUSTER, Patch, work_table
-from ..product import TILE, BlockFactor, Launch, Product
+from ..product import MOST_ADDENDS, TILE, BlockFactor, Launch, Product
 from ..triton_products import TritonKernels
 from .block_factor import HopperBlockFactor
 from .compiled import compiled
@@ -35,19 +35,23 @@ class HopperKernels(TritonKernels):
         transposed_operands = p.a.transposed + p.b.transposed
         assert p.b.transposed >= p.a.transposed and Form(split, transposed_operands, widest) in FORMS
         work, kernel = torch.from_numpy(table).to(self.device), compiled(HopperProduct())
-        weights, addends = zip(*p.addends, *[(0.0, p.out)] * (2 - len(p.addends)), strict=True)
-        planes = (p.a, p.a_low or p.a, p.b, p.b_low or p.b, *addends, p.out, p.out_low or p.out)
+        weights, addends = zip(*p.addends, *[(0.0, p.out)] * (MOST_ADDENDS - len(p.addends)), strict=True)
+        planes = (p.a, p.a_low or p.a, p.b, p.b_low or p.b, p.out, p.out_low or p.out, *addends)
         options = Options(
             p.scale,
             p.shift,
+            p.a_low_weight,
             weights[0],
             weights[1],
+            weights[2],
+            weights[3],
             addends=len(p.addends),
             factor_power=p.factor_power,
             split=int(split),
             low_diagonal=int(p.a_low is not None and not split),
             flush_steps=(p.flush_every or 1 << 30) // BOX,
             keeps_low=int(p.out_low is not None),
+            low_band=int(p.low_band),
             transposed=int(p.out.transposed),
             mirror=int(p.mirror),
             dither=int(p.dither),

@@ -10,8 +10,9 @@ import cutlass
 from cutlass import Int16, Int32, cute, range_constexpr
 
 from ..patches import CLUSTER, WIDEST, Patch
+from ..product import MOST_ADDENDS
 from .boxes import copy_box
-from .options import A_LOW, ADDEND_0, A, B, Options
+from .options import A_LOW, FIRST_ADDEND, A, B, Options
 from .ring import HALF_STAGE, Ring
 from .work import Work, rank
 
@@ -79,7 +80,7 @@ def fill(tmas: Any, ring: Ring, work: Work, factors: Any, options: Options) -> N
                     _load_steps(tmas, ring, patch, strips, options, 1 + split)
             if options.low_diagonal != 0:
                 _load_low_diagonal(tmas, ring, patch, strips, options)
-            for n in range_constexpr(2):
+            for n in range_constexpr(MOST_ADDENDS):
                 if n < options.addends:
-                    _load_addend(tmas[ADDEND_0 + n], ring, patch, strips)
+                    _load_addend(tmas[FIRST_ADDEND + n], ring, patch, strips)
     ring.outlive_readers()

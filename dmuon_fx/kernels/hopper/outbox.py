@@ -39,11 +39,11 @@ def boxes_to_store(patch: Patch, strip: Strip, options: Options) -> tuple[Boxes,
     """Of the low plane, and of the high one."""
     every, place = (1 << strip.width) - 1, strip.row - patch.col
     diagonal = Int32((place >= 0) & (place < strip.width)) << (place & WIDEST - 1)
-    mirrored, transposed = options.mirror * (every & ~diagonal), options.transposed * every
-    lows = options.keeps_low * (every & ~mirrored)
+    plain = (1 - options.transposed) * every
+    transposed = options.transposed * every | options.mirror * (every & ~diagonal)
+    lows = options.keeps_low * (every & ~(options.low_band * ~diagonal))
     symmetric = options.mirror * (diagonal & ~lows)  # a low plane fits only the box's own high one
-    low = Boxes(lows & ~transposed, lows & transposed, Int32(0))
-    return low, Boxes(every & ~transposed, transposed | mirrored, symmetric)
+    return Boxes(plain & lows, transposed & lows, Int32(0)), Boxes(plain, transposed, symmetric)
 
 
 def _take_upper_half(words: Any, source: Any) -> None:

@@ -15,7 +15,7 @@ from ..patches import BOX, CLUSTER, WIDEST
 from .boxes import GROUP, SUMS, swizzled
 from .epilogue import finish
 from .loader import fill
-from .options import B_LOW, OUT, B, Options
+from .options import A_LOW, B_LOW, OUT, OUT_LOW, B, Options
 from .outbox import Outbox, store_parcels
 from .ring import SHARED_BYTES, Ring
 from .sums import accumulate, mma_for
@@ -25,7 +25,7 @@ _LOADING_WARP = 8  # after the two warpgroups, and before the two storing warps
 
 
 @cute.jit
-def _consume(ring: Ring, work: Work, factors: Any, options: Options, group: Any) -> None:
+def _consume(ring: Ring, work: Work, factors: Any, a_low: Any, options: Options, group: Any) -> None:
     mma = mma_for(0, 1)
     total, outbox = cute.make_rmem_tensor(WIDEST * SUMS, Float32), Outbox.empty(mma, ring.memory, group)
     boxes = [cute.make_tensor(total.iterator + n * SUMS, mma.partition_shape_C((BOX, BOX))) for n in range(WIDEST)]
@@ -36,7 +36,7 @@ def _consume(ring: Ring, work: Work, factors: Any, options: Options, group: Any)
             scale = options.scale
             for _ in cutlass.range(options.factor_power, unroll=1):
                 scale *= factors[patch.matrix]
-            finish(boxes, ring, outbox, patch, strip, scale, options)
+            finish(boxes, ring, outbox, patch, strip, scale, a_low, options)
     outbox.send_all()
 
 
@@ -44,14 +44,15 @@ def _consume(ring: Ring, work: Work, factors: Any, options: Options, group: Any)
 class HopperProduct:
     @cute.jit
     def __call__(self, planes: Any, work: Any, factors: Any, options: Options, stream: Any) -> None:
-        ops = [cpasync.CopyBulkTensorTileG2SOp()] * OUT + [cpasync.CopyBulkTensorTileS2GOp()] * 2
+        ops = [cpasync.CopyBulkTensorTileG2SOp()] * len(planes)
+        ops[OUT] = ops[OUT_LOW] = cpasync.CopyBulkTensorTileS2GOp()
         ops[B] = ops[B_LOW] = cpasync.CopyBulkTensorTileG2SMulticastOp()
         by_matrix = [cute.make_tensor(plane.iterator, cute.select(plane.layout, [1, 2, 0])) for plane in planes]
         tmas = [
             tuple(cpasync.make_tiled_tma_atom(op, plane, swizzled(BOX, BOX), (BOX, BOX)))
             for op, plane in zip(ops, by_matrix, strict=True)
         ]
-        self.kernel(tmas, work, factors, options).launch(
+        self.kernel(tmas, work, factors, planes[A_LOW], options).launch(
             grid=(CLUSTER * work.shape[0], 1, 1),
             block=(3 * GROUP, 1, 1),
             cluster=(CLUSTER, 1, 1),
@@ -61,7 +62,7 @@ class HopperProduct:
         )
 
     @cute.kernel
-    def kernel(self, tmas: Any, table: Any, factors: Any, options: Options) -> None:
+    def kernel(self, tmas: Any, table: Any, factors: Any, a_low: Any, options: Options) -> None:
         work = Work.at_start(table)
         ring = Ring.over(cute.arch.get_dyn_smem(cutlass.Int8, alignment=1024), options.stage_boxes)
         warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] // 32)
@@ -77,4 +78,4 @@ class HopperProduct:
                 store_parcels(tmas, ring.memory, work, options, warp - _LOADING_WARP - 1)
         else:
             cute.arch.setmaxregister_increase(240)
-            _consume(ring, work, factors, options, warp >> 2)
+            _consume(ring, work, factors, a_low, options, warp >> 2)

@@ -27,7 +27,7 @@ class Form(NamedTuple):
 
 
 FORMS = [Form(False, transposed, width) for transposed in range(3) for width in range(1, WIDEST + 1)]
-FORMS += [Form(True, transposed, width) for transposed in range(2) for width in (1, 2)]
+FORMS += [Form(True, transposed, width) for transposed in range(3) for width in (1, 2)]
 _IDLE = Form(False, 0, 0)
 
 
