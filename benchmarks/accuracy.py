@@ -15,7 +15,7 @@ from examples.train_gpt import GPT, load_rows
 
 from .measure import print_table
 
-SIZES = ["1x1", "7x3", "32x512", "200x130", "512x2048", "700x513", "810x3000", "4096x1024"]
+SIZES = ["1x1", "7x3", "32x512", "200x130", "512x2048", "800x641", "810x3000", "4096x1024"]
 SIZES += ["4096x14336", "1024x131072", "8192x8192"]
 
 
@@ -35,6 +35,8 @@ def hard_matrices(rows: int, cols: int, device: str) -> Iterator[tuple[str, Tens
     yield "constant", torch.ones(rows, cols, device=device)
     yield "outlier rows", left * k**-0.7 @ right.T * (2 * noise(rows, 1)).exp()
     yield "one large row", noise(rows, cols) * torch.where(torch.arange(rows, device=device) == 0, 1.0, 1e-3)[:, None]
+    signs = noise(rows, 3).sign() @ noise(3, cols).sign()
+    yield "signs with noise", signs / signs.norm() + 2e-3 * noise(rows, cols) / max(rows, cols) ** 0.5
     yield "spike with noise", left[:, :1] @ right[:, :1].T + 3e-3 * noise(rows, cols) / max(rows, cols) ** 0.5
     yield "constant with noise", (rows * cols) ** -0.5 + 2e-3 * noise(rows, cols) / max(rows, cols) ** 0.5
 

@@ -1,5 +1,6 @@
 """A seeded search among low-rank, spiked and badly scaled matrices for the kernels' worst results."""
 
+import itertools
 import random
 
 import pytest
@@ -42,3 +43,18 @@ def test_hard_matrices_stay_within_the_documented_tolerance(target, schedule):
     top, error = map(max, *worst.values())
     assert top < 1.2
     assert error < (0.5 if target.gpu_kernels else 0.02)
+
+
+@pytest.mark.gpu
+def test_long_sums_of_like_terms_keep_every_singular_value_in_bounds(target):
+    """Tensor cores truncate each term, and the Halley step magnifies whatever bias the Gram matrix keeps of that."""
+    chance = random.Random(0)
+    for rows, cols in [*itertools.product([8, 120], [1000, 4096, 100000]), (700, 16384)]:
+        for _ in range(6):
+            count, rank = 40 if rows * cols < 10**6 else 8, chance.choice([2, 3, 3, 4])
+            left, right = (torch.randn(count, *shape, device=target.device) for shape in ((rows, rank), (rank, cols)))
+            x = left.sign() @ right.sign() if chance.random() < 0.7 else left**3 @ right**5
+            noise = chance.uniform(1e-3, 3e-3) * torch.randn_like(x) / cols**0.5
+            result = fx.orthogonalize(x / x.norm(dim=(1, 2), keepdim=True) + noise).double()
+            room = 1.2**2 * torch.eye(rows).to(result) - result @ result.mT
+            assert not torch.linalg.cholesky_ex(room).info.any(), (rows, cols)

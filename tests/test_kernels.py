@@ -80,7 +80,7 @@ def test_flushing_removes_the_bias_of_a_long_sum(kernels):
     arena, (x, high, low) = planes(kernels, (1, 256, 65536), (1, 256, 256), (1, 256, 256))
     values = x.tensor(arena).uniform_(0.5, 1).double()
     errors = []
-    for flush_every in (0, 2048):
+    for flush_every in (0, 256):
         product = Product(x, x, high, lower_triangle(256, 128, 65536), out_low=low, flush_every=flush_every)
         kernels.product(product)(arena)
         total = high.tensor(arena).double() + low.tensor(arena).double()
@@ -179,7 +179,7 @@ def test_a_small_matrix_keeps_its_one_large_row(kernels, shape):
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize("shape", [(200, 130), (700, 520)])
+@pytest.mark.parametrize("shape", [(200, 130), (800, 641)])
 def test_one_large_row_leaves_the_error_small(kernels, shape):
     if kernels.device.type == "cpu" and shape[1] > 512:
         pytest.skip("too slow in the interpreter")

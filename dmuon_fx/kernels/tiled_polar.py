@@ -14,14 +14,16 @@ from .schedules import Schedule
 from .tiling import lower_triangle, rectangle, tiles
 
 # The Halley step magnifies errors in its Gram matrix and factorisation by k, about 12,000.
-_GRAM_FLUSH = 2048
-_FACTOR_FLUSH = 256
+_GRAM_FLUSH = 256
+_FINE_FLUSH = 128  # for the factorisation, and for a short side too small to average errors away
+_DEEPEST_PART = 16384  # beyond this, what a flush leaves in the accumulator is large enough to matter
 # Keeps the inverse factor's low plane out of fp16's subnormals.
 _FACTOR_GAIN = 256.0
 # Few rows cannot average rounding errors away, and small squares cost little, so up to here they are all split.
-_SPLIT_HALLEY_SIDE = 512
+_SPLIT_HALLEY_SIDE = 640
 # A Gram product with few tiles is cut along its depth, into about this many.
 _TILES_TO_FILL_A_GPU = 128
+_SHALLOWEST_PART = 2048
 
 
 def padded_shape(rows: int, cols: int) -> tuple[int, int]:
@@ -75,6 +77,7 @@ class TiledPolar:
 
     def gram(self, x: Stacks, scale: float = 1.0, shift: float = 0.0, to_invert: bool = False) -> Square:
         out = self._new_square(split=to_invert)
+        flush_every = _GRAM_FLUSH if self.side > 2 * TILE else _FINE_FLUSH
         for plane, first in self._numbered(x):
             depth, own = max(plane.rows, plane.cols), out.slice(first, plane.batch)
             part_depth = self._part_depth(plane.batch, depth)
@@ -93,7 +96,7 @@ class TiledPolar:
                 factor_power=2 if x.factors else 0,
                 lower=True,
                 mirror=not to_invert,
-                flush_every=_GRAM_FLUSH if to_invert else 0,
+                flush_every=flush_every if to_invert else 0,
                 part_depth=part_depth,
             )
             self.steps.append(product)
@@ -102,10 +105,11 @@ class TiledPolar:
         return out
 
     def _part_depth(self, batch: int, depth: int) -> int:
-        """0 if cutting would not pay for the launch that adds the parts up."""
-        flushes = -(-depth // _GRAM_FLUSH)
-        parts = min(flushes, _TILES_TO_FILL_A_GPU // (batch * len(lower_triangle(self.side, self.tile, depth))))
-        return -(-flushes // parts) * _GRAM_FLUSH if parts >= 3 else 0
+        """0 if the sum stays whole: two parts do not pay for the launch that adds them up."""
+        spans, tile_count = -(-depth // _SHALLOWEST_PART), batch * len(lower_triangle(self.side, self.tile, depth))
+        for_speed = min(spans, _TILES_TO_FILL_A_GPU // tile_count)
+        parts = max(for_speed if for_speed > 2 else 1, -(-depth // _DEEPEST_PART))
+        return -(-spans // parts) * _SHALLOWEST_PART if parts > 1 else 0
 
     def inverse(self, a: Square) -> Square:
         # L's low plane and then W's take the place of A's, unless a later product will read that.
@@ -122,7 +126,7 @@ class TiledPolar:
     def _cholesky(self, a: Square, factor: Square, w: Square) -> None:
         """Left-looking, in split precision: `factor` gets L below the diagonal blocks, and `w` their inverses."""
         assert a.low and w.low
-        add = partial(self._add, flush_every=_FACTOR_FLUSH)
+        add = partial(self._add, flush_every=_FINE_FLUSH)
         for j in range(0, self.side, TILE):
             rows, column = range(j, self.side, TILE), factor if j else a
             if j:

@@ -75,12 +75,13 @@ def _pin(total: Any) -> None:
 
 def _carry_box(total: Any, carry: Any, box: int, take_out: bool) -> None:
     for n in range(box * SUMS // 2, (box + 1) * SUMS // 2):
-        parts = (carry[n] << 16, carry[n] & -0x10000)
-        sums = [total[2 * n + half] + part.bitcast(Float32) for half, part in enumerate(parts)]
+        # The second sum's carry is the whole word, with the first one's as its last bits: that saves masking them.
+        first, second = total[2 * n] + (carry[n] << 16).bitcast(Float32), total[2 * n + 1] + carry[n].bitcast(Float32)
         if take_out:
-            carry[n] = Int32(cute.arch.prmt(sums[0].bitcast(Int32), sums[1].bitcast(Int32), 0x7632))
-            sums = [value - (value.bitcast(Int32) & -0x10000).bitcast(Float32) for value in sums]
-        total[2 * n], total[2 * n + 1] = sums
+            carry[n] = Int32(cute.arch.prmt(first.bitcast(Int32), second.bitcast(Int32), 0x7632))
+            first -= (first.bitcast(Int32) & -0x10000).bitcast(Float32)
+            second -= carry[n].bitcast(Float32)
+        total[2 * n], total[2 * n + 1] = first, second
 
 
 @cute.jit
@@ -99,12 +100,15 @@ def accumulate(total: Any, ring: Ring, outbox: Outbox, patch: Patch, strip: Stri
     """Empties the outbox on the way, and then keeps the carry of a flushed sum in its registers."""
     depth = patch.end - patch.first
     steps = depth + 2 * options.low_diagonal
-    steps_a_parcel = cutlass.max(cutlass.min(depth, options.flush_steps) // (len(PARCELS) + 1), 1)
     a_box = 2 + strip.row - patch.col if patch.b_holds_a != 0 else outbox.group
     form = Form(options.split, options.transposed_operands, strip.width).number
-    step, more = Int32(0), cutlass.Boolean(True)
+    # Neighbouring strips flush at different steps, so that one of a block's warpgroups is always multiplying.
+    flushes = options.flush_steps < steps
+    first_flush = options.flush_steps >> (strip.row & 1) if flushes else steps
+    steps_a_parcel = cutlass.max(first_flush // (len(PARCELS) + 1), 1)
+    step, flush_at, more = Int32(0), first_flush, cutlass.Boolean(True)
     while more:  # in a `for` loop, ptxas would run the wgmmas one at a time
-        flush_at, unfinished = cutlass.min(step + options.flush_steps, steps), cutlass.Boolean(True)
+        unfinished = cutlass.Boolean(True)
         while unfinished:
             end = cutlass.min(flush_at, cutlass.max(depth, step + 1))
             if outbox.is_full:
@@ -124,8 +128,9 @@ def accumulate(total: Any, ring: Ring, outbox: Outbox, patch: Patch, strip: Stri
         ring.release()
         more = step < steps
         if more:
-            if step == options.flush_steps:
+            if step == first_flush:
                 outbox.words.fill(0)
             _carry(total, outbox.words, strip.width, take_out=True)
-    if options.flush_steps < steps:
+        flush_at = cutlass.min(step + options.flush_steps, steps)
+    if flushes:
         _carry(total, outbox.words, strip.width, take_out=False)
