@@ -27,13 +27,13 @@ SPECIAL = torch.tensor([0.0, -0.0, 1e-45, -1e-39, 1e-8, 0.5, -1, 2, 65520, -3.4e
 @pytest.fixture(autouse=True)
 def compiled_only():
     """A run that is left to torch operations fails the test, unless that backend is forced."""
-    with_torch = EagerEngine._sweep_with_torch
+    with_torch = EagerEngine.sweep
 
     def checked(self, sweep):
         assert fx.backend("cpu").startswith("torch"), [run.leaf.path for run in sweep.runs]
         with_torch(self, sweep)
 
-    with fx.use_backend("auto"), mock.patch.object(EagerEngine, "_sweep_with_torch", checked):
+    with fx.use_backend("auto"), mock.patch.object(EagerEngine, "sweep", checked):
         yield
 
 
@@ -160,7 +160,7 @@ def test_views_and_tensors_without_memory_of_their_own_are_read_as_their_values(
         assert_identical(
             tx.update(grads, tx.init(params), params), tx.update(grads.contiguous(), tx.init(params), params)
         )
-    with mock.patch.object(EagerEngine, "_sweep_with_torch", lambda self, sweep: self._run_each(sweep.runs)):
+    with mock.patch.object(EagerEngine, "sweep", lambda self, sweep: self._run_each(sweep.runs)):
         for grads in (torch._neg_view(params), torch._efficientzerotensor(6, 20)):
             values = torch.zeros(6, 20).add_(grads)
             torch.testing.assert_close(*(tx.update(g, tx.init(params), params) for g in (grads, values)))
@@ -171,7 +171,7 @@ def test_views_and_tensors_without_memory_of_their_own_are_read_as_their_values(
 def test_an_opaque_stages_unusual_dtype_is_left_to_torch(dtype):
     rounding = fx.from_functions(lambda params: {}, lambda x, state, params: (x.to(dtype), state))
     tx, x = fx.chain(rounding, fx.segment_clip(1.0)), torch.tensor([3.0, -4.0])
-    with mock.patch.object(EagerEngine, "_sweep_with_torch", lambda self, sweep: self._run_each(sweep.runs)):
+    with mock.patch.object(EagerEngine, "sweep", lambda self, sweep: self._run_each(sweep.runs)):
         torch.testing.assert_close(tx.update(x, tx.init(x))[0], x / 5)
 
 

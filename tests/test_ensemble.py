@@ -20,13 +20,13 @@ def by_torch(target, monkeypatch):
     """The paths of the leaves of 32 bits or fewer that torch operations have stepped."""
     if target.backend == "torch":
         pytest.skip("has no kernels")
-    paths, sweep = set(), EagerEngine._sweep_with_torch
+    paths, sweep = set(), EagerEngine.sweep
 
     def watched(self, phase):
         paths.update(run.leaf.path for run in phase.runs if run.leaf.dtype != torch.float64)
         sweep(self, phase)
 
-    monkeypatch.setattr(EagerEngine, "_sweep_with_torch", watched)
+    monkeypatch.setattr(EagerEngine, "sweep", watched)
     return paths
 
 

@@ -7,7 +7,7 @@ import torch
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.core.eager.engine import uses_llvm
+from dmuon_fx.core.engines import uses_llvm
 from dmuon_fx.kernels.torch_polar import orthogonalize_with_torch
 
 SCHEDULES = [fx.HALLEY, fx.halley(quintics=3), fx.POLAR_EXPRESS, fx.JORDAN, fx.Schedule(((1.5, 0.0, -0.5),) * 3)]
@@ -20,7 +20,7 @@ def device(request):
 
 @pytest.fixture(params=["plain", "differentiable", "compiled"])
 def polar(request, device):
-    if request.param == "compiled" and not (device == "cpu" and uses_llvm()):
+    if request.param == "compiled" and not uses_llvm(torch.device(device)):
         pytest.skip("needs the CPU and the cpu extra")
 
     def run(x, schedule=fx.HALLEY):

@@ -4,11 +4,15 @@ import os
 import warnings
 from functools import cache
 from importlib.util import find_spec
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import torch
+from torch._C._functorch import is_batchedtensor
 
-from .eager.engine import EagerEngine, uses_llvm
+from ..kernels import cpu
+from .eager.engine import EagerEngine
+from .modes import member_count
 from .settings import current_backend
 from .step import Engine, Step
 from .trace import in_plain_torch
@@ -22,14 +26,31 @@ _FASTEST_FIRST = ("cute", "triton")
 
 
 def engine_for(step: Step, binding: "Binding") -> Engine:
-    kernels = kernels_for(step.plan.device) if step.plan.active and not step.differentiated else None
-    if kernels is None or not binding.on_one_device:
+    if step.differentiated or not step.plan.active:
         return EagerEngine(step)
+    kernels = kernels_for(step.plan.device)
+    if not ((kernels or uses_llvm(step.plan.device)) and binding.on_one_device and (step.plain or _is_ensemble(step))):
+        return EagerEngine(step)
+    if kernels is None:
+        from .eager.on_cpu import CpuEngine
+
+        return CpuEngine(step, binding.programs)
     if step.plain:
         return _fused_engine()(step, kernels, binding.programs)
     from .fused.ensemble import EnsembleEngine, suits_ensemble
 
     return EnsembleEngine(step, kernels, binding.programs) if suits_ensemble(step) else EagerEngine(step)
+
+
+def _is_ensemble(step: Step) -> bool:
+    """Members that share their gradients and state share most of the work too, which torch then does only once."""
+    tensors = (x for x in chain(step.updates, step.state) if x is not None)
+    return not step.in_place and member_count() > 0 and any(map(is_batchedtensor, tensors))
+
+
+def uses_llvm(device: torch.device) -> bool:
+    """Whether work on `device` goes to the CPU's compiled loops."""
+    return device.type == "cpu" and current_backend() == "auto" and cpu.is_available()
 
 
 @cache
@@ -55,7 +76,7 @@ def backend(device: torch.device | str | None = None) -> str:
         "llvm": "products and other passes as compiled loops",
         "torch": "torch operations",
     }
-    name = kernels.name if kernels else "llvm" if device.type == "cpu" and uses_llvm() else "torch"
+    name = kernels.name if kernels else "llvm" if uses_llvm(device) else "torch"
     return f"{name}: {parts[name]}, on {torch.cuda.get_device_name(device) if device.type == 'cuda' else device}"
 
 

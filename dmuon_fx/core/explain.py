@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..kernels.schedules import Schedule
-from .eager.engine import uses_llvm
-from .engines import backend, kernels_for
+from .engines import backend, kernels_for, uses_llvm
 from .plan import Call, Exchange, Measure, Phase, Plan, RowMeasure, RowTable, Run, Sweep
 from .sharded.traffic import explain_sharding
 from .stages import Stage
@@ -14,7 +13,7 @@ from .tree import Leaf
 
 
 def explain(stages: Sequence[Stage], plan: Plan) -> str:
-    has_kernels = kernels_for(plan.device) is not None or (plan.device.type == "cpu" and uses_llvm())
+    has_kernels = kernels_for(plan.device) is not None or uses_llvm(plan.device)
     on_kernels = has_kernels and len({leaf.device for leaf in plan.leaves}) == 1
     passes = ["norms of the raw gradients, in one read"] * plan.measures_raw
     passes += [line for phase in plan.phases for line in _passes(phase, on_kernels)]

@@ -9,8 +9,7 @@ from torch import Tensor
 from ..kernels.cpu import is_ordinary
 from ..kernels.schedules import Schedule, as_schedule
 from ..kernels.torch_polar import orthogonalize_with_torch
-from .eager.engine import uses_llvm
-from .engines import kernels_for
+from .engines import kernels_for, uses_llvm
 from .modes import carries_derivative, compilable, is_plain
 
 # How vmap and the compiler reach plain memory. It has no derivative: under jvp, that would be a silent zero.
@@ -29,7 +28,7 @@ def orthogonalize_batch(x: Tensor, schedule: Schedule) -> Tensor:
 
 
 def _on_plain_memory(x: Tensor, schedule: Schedule) -> Tensor:
-    if x.dtype != torch.float64 and is_ordinary(x) and uses_llvm():
+    if x.dtype != torch.float64 and uses_llvm(x.device) and is_ordinary(x):
         from ..kernels.cpu.polar import orthogonalize_on_cpu
 
         return orthogonalize_on_cpu(x, schedule)

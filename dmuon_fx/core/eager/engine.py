@@ -1,4 +1,4 @@
-"""Takes runs through their rules and matrices: leaf by leaf, in bundles, or as compiled loops on the CPU."""
+"""Takes runs through their rules and matrices, leaf by leaf or in bundles."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -7,17 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_batchedtensor
 
-from ...kernels.cpu import is_available
 from ...kernels.schedules import Schedule
 from ..hyper import as_tensor
 from ..lines import Lines
 from ..matrices import Slab
 from ..measure import Verdict, judge
-from ..modes import can_read, is_traced, member_count
+from ..modes import can_read, is_traced
 from ..plan import ElementwiseUse, Exchange, MatrixwiseUse, Part, Run, Sweep
-from ..settings import current_backend, current_workspace_limit
+from ..settings import current_workspace_limit
 from ..sharded.exchange import Courier
 from ..stages import LeafView
 from ..step import Step, cast
@@ -29,11 +27,6 @@ from .padding import map_padded, padded_batches
 _COPIES = 10
 
 
-def uses_llvm() -> bool:
-    """Whether the CPU's work goes to compiled loops."""
-    return current_backend() == "auto" and is_available()
-
-
 class EagerEngine:
     def __init__(self, step: Step) -> None:
         self.step = step
@@ -41,11 +34,6 @@ class EagerEngine:
         self._scales: dict[tuple[object, ...], Tensor] = {}
 
     def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
-        if self._compiles():
-            from . import on_cpu
-
-            if (compiled := on_cpu.squared_norms(self.step, leaves)) is not None:
-                return compiled
         plan, updates = self.step.plan, list(map(self.step.update_of, leaves))
         zero = torch.zeros((), dtype=torch.float64, device=plan.device)
         squares = [zero] * len(plan.leaves)
@@ -67,14 +55,6 @@ class EagerEngine:
             return judge(step.plan, squares, step.hyper, differentiated)
 
     def sweep(self, sweep: Sweep) -> None:
-        if self._compiles():
-            from . import on_cpu
-
-            sweep = on_cpu.sweep(self.step, sweep)
-        if sweep.runs:
-            self._sweep_with_torch(sweep)
-
-    def _sweep_with_torch(self, sweep: Sweep) -> None:
         step = self.step
         # A compiler fuses better than bundles do, and a bundle has only one gate.
         if is_traced() or step.live is not None or (step.in_place and not step.plain):
@@ -83,14 +63,6 @@ class EagerEngine:
         for bundle in bundles:
             self._run_joined(bundle)
         self._run_each(rest)
-
-    def _compiles(self) -> bool:
-        step = self.step
-        if step.differentiated or step.plan.device.type != "cpu" or not uses_llvm():
-            return False
-        # Members that share their gradients and state share most of the work too, which torch then does only once.
-        tensors = (x for x in chain(step.updates, step.state) if x is not None)
-        return step.plain or (not step.in_place and member_count() > 0 and any(map(is_batchedtensor, tensors)))
 
     def _run_joined(self, bundle: Bundle) -> None:
         """Takes the first leaf's run with all the leaves' tensors, end to end, in place of its own."""

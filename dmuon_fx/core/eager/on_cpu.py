@@ -1,8 +1,9 @@
 """Norms and sweeps as compiled loops on the CPU. Runs become the same rows as for a GPU's kernels."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
+from operator import is_
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -16,73 +17,78 @@ from ..fused.eligibility import obstacle, shared_order
 from ..fused.lowering import Lowering
 from ..fused.operands import StepProgram, deliver, is_dense, memory_order
 from ..fused.outputs import Blank, Order
-from ..plan import Plan, Run, Sweep
+from ..plan import Run, Sweep
 from ..recent import Recent
 from ..settings import current_workspace_limit
 from ..signature import Signature
 from ..step import Step
 from ..tree import Leaf
 from .cpu_program import CPU, NO_KERNELS, CpuProgram, Members, members_of
+from .engine import EagerEngine
 
 T = TypeVar("T")
 
 # The entries that a thread packs, orthogonalizes and applies while they are in its cache.
 _CACHED = 1 << 17
 
-_prepared: WeakKeyDictionary[Plan, dict[int, Recent[Any]]] = WeakKeyDictionary()
 
+class CpuEngine(EagerEngine):
+    """For a step that is plain or under one vmap. What the loops cannot take is left to torch operations."""
 
-def squared_norms(step: Step, leaves: tuple[Leaf, ...]) -> Tensor | None:
-    """As `Engine.squared_norms`, if the loops can read these updates."""
-    members, updates = members_of(step), [step.update_of(leaf) for leaf in leaves]
-    norms = _once(step, leaves, members, updates, lambda: _Norms(leaves, updates, members))
-    return norms.run(updates, len(step.plan.leaves)) if norms else None
+    def __init__(self, step: Step, programs: Recent[Any]) -> None:
+        super().__init__(step)
+        self._members, self._limit, self._gradients = members_of(step), current_workspace_limit(), list(step.updates)
+        setting = (self._members, self._limit, torch.get_num_threads(), step.in_place)
+        self._prepared: dict[int, Recent[Any]] = programs.get(setting, dict)
 
+    def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
+        norms = self._once(leaves, lambda: _Norms(self.step, leaves, self._members))
+        return norms.run(self.step) if norms else super().squared_norms(leaves)
 
-def sweep(step: Step, sweep: Sweep) -> Sweep:
-    """Returns the runs that the loops cannot take."""
-    members, limit = members_of(step), current_workspace_limit()
-    form = (members, limit, torch.get_num_threads(), step.in_place, step.live is None, step.params is None)
-    tensors = [*step.updates, *(step.params or ()), *step.state]
-    program = _once(step, sweep, form, tensors, lambda: _SweepProgram(step, sweep.runs, members, limit))
-    if program:
-        program.run(step)
-    return program.rest if program else sweep
+    def sweep(self, sweep: Sweep) -> None:
+        if program := self._once(sweep, lambda: _SweepProgram(self.step, sweep.runs, self._members, self._limit)):
+            program.run(self.step)
+            sweep = program.rest
+        if sweep.runs:
+            super().sweep(sweep)
 
+    def _once(self, part_of_plan: object, prepare: Callable[[], T]) -> T | None:
+        """A binding fixes the form of the caller's tensors, but not of what one phase hands to the next."""
+        step = self.step
+        form = None if all(map(is_, step.updates, self._gradients)) else Signature(step.updates)
 
-def _once(step: Step, part: object, form: object, tensors: Sequence[Any], prepare: Callable[[], T]) -> T | None:
-    """The plan outlives what is prepared for it, so its parts can be told by identity."""
-    signature = Signature(tensors)
+        def checked() -> T | None:
+            if form:
+                form.seal()
+            updates = [x for x in step.updates if x is not None]
+            floats = all(x.dtype in FLOATS for x in updates)  # an opaque stage may return any dtype
+            ordinary = all(map(is_ordinary, chain(updates, step.params or (), step.state)))
+            return prepare() if floats and ordinary else None
 
-    def checked() -> T | None:
-        # An opaque stage may return any dtype.
-        floats = all(x is None or x.dtype in FLOATS for x in step.updates)
-        result = prepare() if floats and all(x is None or is_ordinary(x) for x in tensors) else None
-        signature.seal()
-        return result
-
-    return _prepared.setdefault(step.plan, {}).setdefault(id(part), Recent(4)).get((form, signature), checked)
+        return self._prepared.setdefault(id(part_of_plan), Recent(4)).get(form, checked)
 
 
 class _Norms:
-    def __init__(self, leaves: Sequence[Leaf], updates: Sequence[Tensor], members: Members) -> None:
-        self._scattered = [i for i, x in enumerate(updates) if not is_dense(x, memory_order(x))]
+    def __init__(self, step: Step, leaves: Sequence[Leaf], members: Members) -> None:
+        updates = {leaf.index: step.update_of(leaf) for leaf in leaves}
+        self._scattered = [i for i, x in updates.items() if not is_dense(x, memory_order(x))]
         self._program = program = CpuProgram(members)
         rows: dict[torch.dtype, list[list[Address]]] = {}
         owners: list[int] = []
-        for i, (leaf, x) in enumerate(zip(leaves, updates, strict=True)):
+        for i, x in updates.items():
             for first in range(0, x.numel(), STRETCH):
                 size = Address(NOTHING, min(STRETCH, x.numel() - first))
                 row = [size, program.operand(i, first * x.itemsize), Address(ARENA, 8 * len(owners))]
                 rows.setdefault(x.dtype, []).append(row)
-                owners.append(leaf.index)
+                owners.append(i)
         for dtype, group in rows.items():
             program.add_pass(norm_kernel(dtype), group, apart=8 * len(owners))
         program.scratch = 8 * len(owners) * members.count
         self._owners = torch.tensor(owners, dtype=torch.int64, device=CPU)
 
-    def run(self, updates: list[Tensor], length: int) -> Tensor:
-        members = self._program.members
+    def run(self, step: Step) -> Tensor:
+        members, length = self._program.members, len(step.plan.leaves)
+        updates: list[Any] = list(step.updates)
         for i in self._scattered:
             updates[i] = updates[i].contiguous()
         sums = self._program.run([updates]).view(torch.float64).view(*members.shape, len(self._owners))

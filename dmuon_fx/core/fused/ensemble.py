@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import _add_batch_dim, _remove_batch_dim, is_batchedtensor
+from torch._C._functorch import _add_batch_dim, _remove_batch_dim
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 
 from ...kernels.norms import SquaredNorms
@@ -30,13 +29,7 @@ _MOST_LEAVES = 8192
 
 
 def suits_ensemble(step: Step) -> bool:
-    """Members that share their gradients and state share most of the work too, which torch then does only once."""
-    plan = step.plan
-    return (
-        not step.in_place
-        and 0 < member_count() * len(plan.active) <= _MOST_LEAVES
-        and any(x is not None and is_batchedtensor(x) for x in chain(step.updates, step.state))
-    )
+    return member_count() * len(step.plan.active) <= _MOST_LEAVES
 
 
 class EnsembleEngine(FusedEngine):
