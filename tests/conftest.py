@@ -54,7 +54,7 @@ def pytest_runtest_setup(item):
 def target(request):
     device, backend = request.param
     if backend == "auto" and not cpu.is_available():
-        pytest.skip("needs the cpu extra")
+        pytest.skip("needs llvmlite and AVX2")
     if request.param.gpu_kernels:
         pytest.importorskip("triton")
     if (device, backend) == ("cpu", "triton") and torch.cuda.is_available():

@@ -18,7 +18,7 @@ import oracle
 from dmuon_fx.core.eager.engine import EagerEngine
 from dmuon_fx.kernels import cpu
 
-pytestmark = pytest.mark.skipif(not cpu.is_available(), reason="needs the cpu extra")
+pytestmark = pytest.mark.skipif(not cpu.is_available(), reason="needs llvmlite and AVX2")
 
 SHAPES = {"wide": (70, 201), "tall": (300, 260), "experts": (5, 9, 40), "embed": (700, 131), "bias": (7,), "gain": ()}
 SPECIAL = torch.tensor([0.0, -0.0, 1e-45, -1e-39, 1e-8, 0.5, -1, 2, 65520, -3.4e38, torch.inf, -torch.inf, torch.nan])

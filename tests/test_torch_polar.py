@@ -21,7 +21,7 @@ def device(request):
 @pytest.fixture(params=["plain", "differentiable", "compiled"])
 def polar(request, device):
     if request.param == "compiled" and not uses_llvm(torch.device(device)):
-        pytest.skip("needs the CPU and the cpu extra")
+        pytest.skip("needs the CPU's compiled loops")
 
     def run(x, schedule=fx.HALLEY):
         batch = x.to(device).reshape(-1, *x.shape[-2:])

@@ -1,4 +1,4 @@
-"""Loops for the CPU, compiled by LLVM. The other modules here need the `cpu` extra."""
+"""Loops for the CPU, compiled by LLVM. The other modules here need llvmlite."""
 
 import sys
 from functools import cache
