@@ -4,6 +4,7 @@ import argparse
 import os
 import platform
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -100,6 +101,7 @@ def _sharded_step(device: torch.device) -> str:
         return f"{_compare(shard, DTensor.full_tensor)}, on {mesh.size()} {backend} ranks"  # type: ignore[arg-type]
     finally:
         dist.destroy_process_group()
+        time.sleep(0.2)  # gloo aborts if Python exits before its threads have let go of their last tensors
 
 
 def _compare(place: Callable[[Tensor], Tensor], gather: Callable[[Tensor], Tensor]) -> str:

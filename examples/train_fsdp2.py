@@ -5,6 +5,7 @@ It uses NCCL on GPUs and gloo on CPUs. With `--checkpoints`, it resumes from the
 
 import argparse
 import os
+import time
 from pathlib import Path
 
 import torch
@@ -72,8 +73,9 @@ def main() -> None:
                 print(f"step {step} loss {total.item() / ranks:.4f}", flush=True)
         if args.checkpoints and step % args.save_every == 0:
             dcp.save(checkpoint, checkpoint_id=args.checkpoints / f"step-{step:08}")
-    dist.barrier()  # gloo aborts if Python exits while it still holds a tensor
+    dist.barrier()
     dist.destroy_process_group()
+    time.sleep(0.2)  # gloo aborts if Python exits before its threads have let go of their last tensors
 
 
 if __name__ == "__main__":
