@@ -88,7 +88,7 @@ class Product:
     first_factor: int = 0
     factor_power: int = 0
     lower: bool = False
-    """In the diagonal tiles, nothing above the diagonal need be computed."""
+    """The upper right quarter of a whole diagonal tile need not be computed."""
     mirror: bool = False
     """The result is symmetric: what lies off the diagonal is also stored transposed.
 
@@ -125,8 +125,8 @@ class Product:
 class BlockFactor:
     """`gain·L⁻¹`, where `LLᵀ` is the diagonal block of `high + low` at `corner`.
 
-    Only the block's lower triangle is read. The result goes to the same block of `out + out_low`. In `out` alone, each
-    row is stretched by what rounding did to its diagonal entry: unlike that rounding, this cannot uncover a spike.
+    The block's upper right quarter is not read. The result goes to the same block of `out + out_low`. In `out` alone,
+    each row is stretched by what rounding did to its diagonal entry: unlike that rounding, this cannot uncover a spike.
     """
 
     high: Plane

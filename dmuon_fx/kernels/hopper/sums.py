@@ -102,7 +102,7 @@ def accumulate(total: Any, ring: Ring, outbox: Outbox, patch: Patch, strip: Stri
     steps = depth + 2 * options.low_diagonal
     a_box = 2 + strip.row - patch.col if patch.b_holds_a != 0 else outbox.group
     form = Form(options.split, options.transposed_operands, strip.width).number
-    # Neighbouring strips flush at different steps, so that one of a block's warpgroups is always multiplying.
+    # Neighbouring strips flush at different steps, so that a block's other warpgroup can go on multiplying.
     flushes = options.flush_steps < steps
     first_flush = options.flush_steps >> (strip.row & 1) if flushes else steps
     steps_a_parcel = cutlass.max(first_flush // (len(PARCELS) + 1), 1)
