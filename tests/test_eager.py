@@ -17,6 +17,12 @@ from dmuon_fx.core.eager import engine as eager
 SHAPES = {"a": (5, 7), "b": (5, 7), "c": (3,), "d": (3,), "e": (), "f": (0, 2), "g": (130, 131), "h": (4, 2, 3, 3)}
 
 
+@pytest.fixture(params=["torch", "auto"])
+def backend(request):
+    with fx.use_backend(request.param):
+        yield request.param
+
+
 @contextmanager
 def leaf_by_leaf():
     with fx.use_backend("torch"), mock.patch.object(eager, "bundles_of", lambda sweep, limit: ([], sweep.runs)):
@@ -41,12 +47,14 @@ def train(tx, params, gradients, in_place):
 
 def assert_same_as_leaf_by_leaf(tx, params, gradients, in_place, **tolerance):
     actual = train(tx, params, gradients, in_place)
+    # Compiled loops give new state the old one's layout, and torch operations the gradient's.
+    on_torch = fx.backend("cpu").startswith("torch")
     with leaf_by_leaf():
-        torch.testing.assert_close(actual, train(tx, params, gradients, in_place), **tolerance)
+        torch.testing.assert_close(actual, train(tx, params, gradients, in_place), check_stride=on_torch, **tolerance)
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-def test_leaves_of_any_size_match_the_oracle(in_place):
+def test_leaves_of_any_size_match_the_oracle(backend, in_place):
     params, gradients = tree(), [tree() for _ in range(3)]
     result, _ = train(fx.chain(fx.segment_clip(1.0, segments="all"), fx.adamw_update(0.1)), params, gradients, in_place)
     for name, expected in params.items():
@@ -58,8 +66,9 @@ def test_leaves_of_any_size_match_the_oracle(in_place):
 
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
-def test_missed_and_skipped_steps_and_odd_layouts_change_nothing(in_place, dtype):
-    cautious = dtype == torch.float64  # it turns on the update's sign, which coarser rounding can flip
+def test_missed_and_skipped_steps_and_odd_layouts_change_nothing(backend, in_place, dtype):
+    # It turns on the update's sign, which the compiled products' own rounding can flip.
+    cautious = backend == "torch" or dtype == torch.float64
     tx = fx.chain(fx.segment_clip(1.0), fx.muon(0.01, weight_decay=0.1, cautious_decay=cautious, schedule=fx.JORDAN))
     params, gradients = tree(dtype=dtype), [tree(dtype=dtype) for _ in range(4)]
     params["h"], params["b"] = params["h"].contiguous(memory_format=torch.channels_last), params["b"].T.contiguous().T
@@ -102,14 +111,16 @@ def random_rule(seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_random_rules_give_the_same_result_in_bundles_and_compiled(seed):
+def test_random_rules_give_the_same_result_in_bundles_and_compiled(backend, seed):
     stages = [
         fx.elementwise(random_rule(2 * seed + i), state={"x": None, "y": dtype}, name=f"rule{i}", h=0.7)
         for i, dtype in enumerate([None, torch.bfloat16])
     ]
     for in_place, dtype in product((False, True), (torch.float64, torch.float32)):
-        # On quarters, most rules round nothing, and so no comparison or narrowing is decided by rounding.
-        params, *gradients = (optree.tree_map(lambda x: (4 * x).round() / 4, tree(dtype=dtype)) for _ in range(4))
+        trees = [tree(dtype=dtype) for _ in range(4)]
+        if dtype == torch.float32:  # on quarters, most rules round nothing, so rounding decides no comparison
+            trees = optree.tree_map(lambda x: (4 * x).round() / 4, trees)
+        params, *gradients = trees
         assert_same_as_leaf_by_leaf(fx.chain(*stages), params, gradients, in_place)
 
 

@@ -72,7 +72,7 @@ def test_applying_a_square_counts_its_low_diagonal(kernels, tall):
         q = 1e-3 * w @ w.mT
         product = Product(high, x if tall else x.t, out.t if tall else out, rectangle(short, 128, long), a_low=low)
         kernels.product(product)(arena)
-        assert oracle.error(out.tensor(arena), values @ q.mT if tall else q @ values) < 8e-4
+        assert oracle.error(out.tensor(arena), values @ q.mT if tall else q @ values) < 4e-4
 
 
 @pytest.mark.gpu
