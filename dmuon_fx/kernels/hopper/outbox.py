@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Float16, Int32, cute, range_constexpr
 
-from ..patches import BOX, WIDEST, Patch, Strip
-from .boxes import GROUP, SUMS, copy_box, copy_fragment, first_of_thread, offsets, view
+from ..patches import WIDEST, Patch, Strip
+from .boxes import GROUP, SUMS, Fragments, copy_box, first_of_thread, offsets
 from .options import OUT, OUT_LOW, Options
 from .ring import RING_BOXES
 from .work import Work
@@ -46,6 +46,10 @@ def boxes_to_store(patch: Patch, strip: Strip, options: Options) -> tuple[Boxes,
     return Boxes(plain & lows, transposed & lows, Int32(0)), Boxes(plain, transposed, symmetric)
 
 
+def _box(group: Any, slot: int) -> Any:
+    return RING_BOXES + 2 * group + slot
+
+
 def _take_upper_half(words: Any, source: Any) -> None:
     i, j = first_of_thread()
     for n in range(SUMS // 2):
@@ -57,8 +61,7 @@ def _take_upper_half(words: Any, source: Any) -> None:
 
 @dataclass(frozen=True)
 class Outbox:
-    mma: Any
-    memory: Any
+    fragments: Fragments
     group: Any
     words: Any
     """Two fp16 in each."""
@@ -66,10 +69,10 @@ class Outbox:
     """Of the parcels to send, and of the symmetric box."""
 
     @classmethod
-    def empty(cls, mma: Any, memory: Any, group: Any) -> "Outbox":
+    def empty(cls, memory: Any, group: Any) -> "Outbox":
         bits = cute.make_rmem_tensor(2, Int32)
         bits.fill(0)
-        return cls(mma, memory, group, cute.make_rmem_tensor(WIDEST * SUMS // 2, Int32), bits)
+        return cls(Fragments.over(memory), group, cute.make_rmem_tensor(WIDEST * SUMS // 2, Int32), bits)
 
     @property
     def is_full(self) -> Any:
@@ -78,15 +81,11 @@ class Outbox:
     def words_of(self, box: int) -> Any:
         return cute.make_tensor(self.words.iterator + box * SUMS // 2, SUMS // 2)
 
-    def values(self, words: Any) -> Any:
-        return cute.make_tensor(cute.recast_ptr(words.iterator, dtype=Float16), self.mma.partition_shape_C((BOX, BOX)))
+    def values_of(self, box: int) -> Any:
+        return cute.make_tensor(cute.recast_ptr(self.words_of(box).iterator, dtype=Float16), SUMS)
 
-    def post(self, boxes: Boxes) -> None:
-        self._bits[0], self._bits[1] = boxes.parcels(), boxes.symmetric
-
-    def _copy(self, words: Any, slot: int, store: bool, transposed: bool = False) -> None:
-        box = view(self.memory, BOX, BOX, transposed)[None, None, RING_BOXES + 2 * self.group + slot]
-        copy_fragment(self.mma, box, self.values(words), store, transposed)
+    def post(self, parcels: Any, symmetric: Any = 0) -> None:
+        self._bits[0], self._bits[1] = parcels, Int32(symmetric)
 
     @cute.jit
     def send_one(self) -> None:
@@ -97,12 +96,12 @@ class Outbox:
             first, transposed = PARCELS[n]
             if bit & 1 << n != 0:
                 for slot in range_constexpr(2):
-                    self._copy(self.words_of(first + slot), slot, True, transposed)
+                    self.fragments.store(self.words_of(first + slot), _box(self.group, slot), transposed)
                 for slot in range_constexpr(2 * transposed):
                     if self._bits[1] & 1 << first + slot != 0:
                         cute.arch.barrier(barrier_id=_TURNED + self.group, number_of_threads=GROUP)
                         opposite = cute.make_rmem_tensor(SUMS // 2, Int32)
-                        self._copy(opposite, slot, False)
+                        self.fragments.load(opposite, _box(self.group, slot))
                         _take_upper_half(self.words_of(first + slot), opposite)
         cute.arch.fence_proxy("async.shared", space="cta")
         cute.arch.barrier_arrive(barrier_id=_WRITTEN + self.group, number_of_threads=GROUP + 32)
@@ -124,7 +123,7 @@ def _store(tma: Any, memory: Any, group: Any, patch: Patch, strip: Strip, boxes:
             for slot in range_constexpr(2):
                 row, col = (strip.row, patch.col + first + slot)[:: 1 - 2 * transposed]
                 if boxes[transposed] & 1 << first + slot != 0:
-                    copy_box(tma, memory, RING_BOXES + 2 * group + slot, row, col, patch.target, store=True)
+                    copy_box(tma, memory, _box(group, slot), row, col, patch.target, store=True)
             cute.arch.cp_async_bulk_commit_group()
             cute.arch.cp_async_bulk_wait_group(0, read=True)
 

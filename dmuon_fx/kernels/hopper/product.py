@@ -13,12 +13,12 @@ from cutlass.cute.nvgpu import cpasync
 
 from ..patches import BOX, CLUSTER, WIDEST
 from .boxes import GROUP, SUMS, swizzled
-from .epilogue import finish
+from .epilogue import Ending, finish, scale_of
 from .loader import fill
 from .options import A_LOW, B_LOW, OUT, OUT_LOW, B, Options
 from .outbox import Outbox, store_parcels
 from .ring import SHARED_BYTES, Ring
-from .sums import accumulate, mma_for
+from .sums import Course, accumulate, complete
 from .work import Work
 
 _LOADING_WARP = 8  # after the two warpgroups, and before the two storing warps
@@ -26,17 +26,20 @@ _LOADING_WARP = 8  # after the two warpgroups, and before the two storing warps
 
 @cute.jit
 def _consume(ring: Ring, work: Work, factors: Any, a_low: Any, options: Options, group: Any) -> None:
-    mma = mma_for(0, 1)
-    total, outbox = cute.make_rmem_tensor(WIDEST * SUMS, Float32), Outbox.empty(mma, ring.memory, group)
-    boxes = [cute.make_tensor(total.iterator + n * SUMS, mma.partition_shape_C((BOX, BOX))) for n in range(WIDEST)]
+    total, outbox = cute.make_rmem_tensor(WIDEST * SUMS, Float32), Outbox.empty(ring.memory, group)
+    boxes = [cute.make_tensor(total.iterator + n * SUMS, SUMS) for n in range(WIDEST)]
+    patch, strip = work.take(0, group)
+    course = Course.of(patch, strip, options, group)
     for turn in cutlass.range(work.turns, unroll=1):
-        patch, strip = work.take(turn, group)
         if patch.width > 0:
-            accumulate(total, ring, outbox, patch, strip, options)
-            scale = options.scale
-            for _ in cutlass.range(options.factor_power, unroll=1):
-                scale *= factors[patch.matrix]
-            finish(boxes, ring, outbox, patch, strip, scale, a_low, options)
+            accumulate(total, ring, outbox, course, options)
+            # The tensor cores idle between two sums, so all that needs no sum is worked out under the last step.
+            next_patch, next_strip = work.take(turn + 1, group)
+            next_course = Course.of(next_patch, next_strip, options, group)
+            ending = Ending.of(patch, strip, options, scale_of(patch, factors, options))
+            complete(total, ring, outbox, course)
+            finish(boxes, ring, outbox, patch, strip, ending, a_low, options)
+            patch, strip, course = next_patch, next_strip, next_course
     outbox.send_all()
 
 

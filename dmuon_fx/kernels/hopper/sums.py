@@ -1,14 +1,14 @@
 """A warpgroup's sums over one strip, by wgmma."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Float16, Float32, Int32, const_expr, cute, range_constexpr
-from cutlass._mlir.dialects import llvm
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from ..patches import BOX, WIDEST, Patch, Strip
-from .boxes import SUMS, view
+from .boxes import SUMS, pinned, view
 from .options import Options
 from .outbox import PARCELS, Outbox
 from .ring import HALF_STAGE, Ring
@@ -23,12 +23,12 @@ class Form(NamedTuple):
 
     @property
     def number(self) -> Any:
-        return (3 * self.split + self.transposed_operands) * WIDEST + self.width
+        return (3 * self.split + self.transposed_operands) * WIDEST + WIDEST - self.width
 
 
-FORMS = [Form(False, transposed, width) for transposed in range(3) for width in range(1, WIDEST + 1)]
-FORMS += [Form(True, transposed, width) for transposed in range(3) for width in (1, 2)]
-_IDLE = Form(False, 0, 0)
+FORMS = [Form(False, transposed, width) for transposed in range(3) for width in range(WIDEST, 0, -1)]
+FORMS += [Form(True, transposed, width) for transposed in range(3) for width in (2, 1)]
+_IDLE = FORMS[-1]._replace(width=0)
 
 
 def mma_for(transposed_operands: int, width: int) -> Any:
@@ -62,15 +62,25 @@ def _steps(form: cutlass.Constexpr, total: Any, ring: Ring, a_box: Any, first: A
         warpgroup.wait_group(min(width, 1))
         ring.release()
         ring.hold()
-        if const_expr(split):
+        if const_expr(split and width):
             _wgmmas(transposed, width, total, ring.memory, a + HALF_STAGE, b, True)
             _wgmmas(transposed, width, total, ring.memory, a, b + HALF_STAGE, True)
 
 
-def _pin(total: Any) -> None:
-    """Keeps the compiler from moving a copy of the sums above this point, into a running wgmma's time."""
-    for n in range(WIDEST * SUMS):
-        total[n] = Float32(llvm.inline_asm(Float32.mlir_type, [total[n].ir_value()], "", "=f,0", has_side_effects=True))
+def _first_branch(forms: Sequence[Form]) -> int:
+    """How many of them differ from the first only in width or, if that is all of them, one."""
+    return sum(form[:2] == forms[0][:2] for form in forms) % len(forms) or 1
+
+
+@cute.jit
+def _steps_among(forms: cutlass.Constexpr, number: Any, *arguments: Any) -> None:
+    """A few comparisons, with the widest strips first, take less time than the jump table that they would become."""
+    if const_expr(len(forms) == 1):
+        _steps(forms[0], *arguments)
+    elif pinned(number) < forms[_first_branch(forms)].number:
+        _steps_among(forms[: _first_branch(forms)], number, *arguments)
+    else:
+        _steps_among(forms[_first_branch(forms) :], number, *arguments)
 
 
 def _carry_box(total: Any, carry: Any, box: int, take_out: bool) -> None:
@@ -95,42 +105,72 @@ def _carry(total: Any, carry: Any, width: Any, take_out: cutlass.Constexpr) -> N
             _carry_box(total, carry, box, take_out)
 
 
+class Course(NamedTuple):
+    """How a strip's sum goes. All but the first three count steps."""
+
+    width: Any
+    form: Any
+    a_box: Any
+    depth: Any
+    steps: Any
+    first_flush: Any
+    between_parcels: Any
+
+    @classmethod
+    def of(cls, patch: Patch, strip: Strip, options: Options, group: Any) -> "Course":
+        depth = patch.end - patch.first
+        steps = depth + 2 * options.low_diagonal
+        form = Form(options.split, options.transposed_operands, strip.width).number
+        form = Int32(cutlass.select_(strip.width > 0, form, _IDLE.number))
+        a_box = Int32(cutlass.select_(patch.b_holds_a != 0, 2 + strip.row - patch.col, group))
+        # Neighbouring strips flush at different steps, so that a block's other warpgroup can go on multiplying.
+        first_flush = Int32(cutlass.select_(options.flush_steps < steps, options.flush_steps >> (strip.row & 1), steps))
+        between_parcels = cutlass.max(Int32(cutlass.Uint32(first_flush) // len(PARCELS)), 1)
+        return cls(*map(pinned, (strip.width, form, a_box, depth, steps, first_flush, between_parcels)))
+
+
+def _drain(total: Any, ring: Ring) -> None:
+    warpgroup.wait_group(0)
+    for n in range(WIDEST * SUMS):
+        total[n] = pinned(total[n])  # or a copy could move up into a running wgmma's time
+    ring.release()
+
+
 @cute.jit
-def accumulate(total: Any, ring: Ring, outbox: Outbox, patch: Patch, strip: Strip, options: Options) -> None:
-    """Empties the outbox on the way, and then keeps the carry of a flushed sum in its registers."""
-    depth = patch.end - patch.first
-    steps = depth + 2 * options.low_diagonal
-    a_box = 2 + strip.row - patch.col if patch.b_holds_a != 0 else outbox.group
-    form = Form(options.split, options.transposed_operands, strip.width).number
-    # Neighbouring strips flush at different steps, so that a block's other warpgroup can go on multiplying.
-    flushes = options.flush_steps < steps
-    first_flush = options.flush_steps >> (strip.row & 1) if flushes else steps
-    steps_a_parcel = cutlass.max(first_flush // (len(PARCELS) + 1), 1)
-    step, flush_at, more = Int32(0), first_flush, cutlass.Boolean(True)
+def accumulate(total: Any, ring: Ring, outbox: Outbox, course: Course, options: Options) -> None:
+    """Empties the outbox on the way, and then keeps the carry of a flushed sum in its registers.
+
+    The last step is left running until `complete`.
+    """
+    width, own_form, a_box, depth, steps, first_flush, between_parcels = course
+    form, step, end, flush_at, more = own_form, Int32(0), Int32(1), first_flush, cutlass.Boolean(True)
+    send_at = 1 + outbox.group * (between_parcels >> 1)  # the two warpgroups take turns
     while more:  # in a `for` loop, ptxas would run the wgmmas one at a time
         unfinished = cutlass.Boolean(True)
         while unfinished:
-            end = cutlass.min(flush_at, cutlass.max(depth, step + 1))
-            if outbox.is_full:
-                end = cutlass.min(end, step + steps_a_parcel)
-            # Past the depth come the low diagonal's steps, one for each warpgroup.
-            if (strip.width > 0) & ((step < depth) | (step - depth == outbox.group)):
-                for n in range_constexpr(len(FORMS)):
-                    if form == FORMS[n].number:
-                        _steps(FORMS[n], total, ring, a_box, step, end)
-            else:
-                _steps(_IDLE, total, ring, a_box, step, end)
+            _steps_among([*FORMS, _IDLE], form, total, ring, a_box, step, end)
             if outbox.is_full:
                 outbox.send_one()
             step, unfinished = end, (end < flush_at) | outbox.is_full
-        warpgroup.wait_group(0)
-        _pin(total)
-        ring.release()
+            if not unfinished:
+                flush_at = cutlass.min(step + options.flush_steps, steps)
+            send_at += between_parcels
+            end = cutlass.min(flush_at, cutlass.max(depth, step + 1))
+            if outbox.is_full:
+                end = cutlass.min(end, send_at)
+            # Past the depth come the low diagonal's steps, one for each warpgroup.
+            form = Int32(cutlass.select_((step < depth) | (step - depth == outbox.group), own_form, _IDLE.number))
         more = step < steps
         if more:
+            _drain(total, ring)
             if step == first_flush:
-                outbox.words.fill(0)
-            _carry(total, outbox.words, strip.width, take_out=True)
-        flush_at = cutlass.min(step + options.flush_steps, steps)
-    if flushes:
-        _carry(total, outbox.words, strip.width, take_out=False)
+                for n in range_constexpr(WIDEST * SUMS // 2):
+                    outbox.words[n] = pinned(0)  # plain zeros would become selects, in every flush
+            _carry(total, outbox.words, width, take_out=True)
+
+
+@cute.jit
+def complete(total: Any, ring: Ring, outbox: Outbox, course: Course) -> None:
+    _drain(total, ring)
+    if course.first_flush < course.steps:
+        _carry(total, outbox.words, course.width, take_out=False)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Int32, Uint32, cute
 
 from ..patches import CLUSTER, FIELDS, Patch, Strip
 
@@ -31,16 +31,19 @@ class Work:
         return self.table.shape[1]
 
     def _read(self, turn: Any) -> None:
+        # With a flat 32-bit index, no address has to stay in registers.
+        entry = Int32(Uint32(cute.arch.block_idx()[0]) // CLUSTER) * self.turns + turn
         field = cutlass.min(cute.arch.lane_idx(), FIELDS - 1)
-        self._coming[0] = self.table[cute.arch.block_idx()[0] // CLUSTER, turn, field]
+        self._coming[0] = cute.make_tensor(self.table.iterator, cute.size(self.table))[entry * FIELDS + field]
 
     def take(self, turn: Any, *groups: Any) -> tuple[Any, ...]:
         """The patch, and these warpgroups' strips."""
         entry = self._coming[0]
-        self._read(cutlass.min(turn + 1, self.turns - 1))
 
         def fields(first: Any, count: int) -> list[Any]:
             return [cute.arch.make_warp_uniform(cute.arch.shuffle_sync(entry, first + n)) for n in range(count)]
 
         strips = [Strip(*fields(len(Patch._fields) + 2 * (2 * rank() + group), 2)) for group in groups]
-        return Patch(*fields(0, len(Patch._fields))), *strips
+        patch = Patch(*fields(0, len(Patch._fields)))
+        self._read(cutlass.min(turn + 1, self.turns - 1))  # last, or the shuffles would wait for it
+        return patch, *strips
