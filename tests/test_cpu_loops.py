@@ -1,9 +1,11 @@
 """What is particular to the CPU's compiled loops. Every test that takes `target` runs on them too."""
 
+import mmap
 import multiprocessing
 import random
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -12,6 +14,7 @@ from unittest import mock
 import optree
 import pytest
 import torch
+from torch import Tensor
 
 import dmuon_fx as fx
 import oracle
@@ -167,12 +170,30 @@ def test_views_and_tensors_without_memory_of_their_own_are_read_as_their_values(
             torch.testing.assert_close(fx.orthogonalize(grads), fx.orthogonalize(values), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float8_e4m3fn], ids=str)
-def test_an_opaque_stages_unusual_dtype_is_left_to_torch(dtype):
-    rounding = fx.from_functions(lambda params: {}, lambda x, state, params: (x.to(dtype), state))
-    tx, x = fx.chain(rounding, fx.segment_clip(1.0)), torch.tensor([3.0, -4.0])
-    with mock.patch.object(EagerEngine, "sweep", lambda self, sweep: self._run_each(sweep.runs)):
-        torch.testing.assert_close(tx.update(x, tx.init(x))[0], x / 5)
+def test_a_dropped_results_memory_is_used_again_and_a_kept_ones_never():
+    tx, grads = fx.momentum(0.5, nesterov=False), {"a": torch.ones(300, 301), "b": torch.ones(300, 301)}
+    holds = [lambda x: x, lambda x: x[7], Tensor.numpy, torch.from_dlpack, Tensor.share_memory_, None]
+    chance, state, kept, mapped = random.Random(0), tx.init(grads), [], mock.Mock(wraps=mmap.mmap)
+    for step in range(20):
+        updates, state = tx.update(grads, state)
+        if hold := chance.choice(holds):
+            kept.append((hold(chance.choice([updates["a"], state["momentum"]["m"]["b"]])), 2 - 0.5**step))
+    for step in range(6):
+        with mock.patch.object(mmap, "mmap", mapped if step >= 3 else mmap.mmap):
+            updates, state = tx.update(grads, state)
+    assert all((x == value).all() for x, value in kept)
+    assert not mapped.called and not updates["a"].untyped_storage().resizable()
+
+
+def test_spare_memory_is_freed_with_the_state():
+    tx, grads, made, new = fx.segment_clip(1.0), torch.ones(1 << 20), weakref.WeakSet(), mmap.mmap
+    state = tx.init(grads)
+    with mock.patch.object(mmap, "mmap", lambda *args: made.add(pages := new(*args)) or pages):
+        for _ in range(4):
+            state = tx.update(grads, state)[1]
+    assert len(made) == 1
+    del state
+    assert not made
 
 
 def test_freed_storage_is_an_error_before_anything_is_written():

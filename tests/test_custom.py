@@ -108,3 +108,11 @@ def test_from_functions_keeps_float32_state_for_sixteen_bit_parameters():
     for _ in range(300):  # a bfloat16 sum of ones stops at 256
         updates, state = tx.update(clone(params), state, params)
     assert updates["w"] == 1
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float8_e4m3fn], ids=str)
+def test_an_opaque_stage_may_return_any_dtype(target, dtype):
+    rounding = fx.from_functions(lambda params: {}, lambda x, state, params: (x.to(dtype), state))
+    tx, x = fx.chain(rounding, fx.segment_clip(1.0)), torch.tensor([3.0, -4.0], device=target.device)
+    torch.testing.assert_close(tx.update(x, tx.init(x))[0], x / 5)

@@ -1,7 +1,6 @@
 """Checks a call's trees against each other and the plan, once for each distinct kind of call."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import optree
@@ -35,10 +34,6 @@ class Binding:
     programs: Recent[Any] = field(default_factory=lambda: Recent(4))
     """What the kernel engine has prepared for this plan."""
     shards: Shards | None = None
-
-    @cached_property
-    def on_one_device(self) -> bool:
-        return all(leaf.device == self.plan.device for leaf in self.plan.leaves)
 
 
 _bindings: Recent[Binding] = Recent(32)

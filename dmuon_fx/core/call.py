@@ -62,7 +62,7 @@ def run_flat(
     step = Step(binding.plan, in_place, plain, differentiated, updates, leaves, slots, hyper, shards=shards)
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled() and differentiated):
-            execute(step, engine_for(step, binding))
+            execute(step, engine_for(step, binding.programs))
     except Exception as error:
         if step.wrote:
             raise RuntimeError(

@@ -5,7 +5,7 @@ import warnings
 from functools import cache
 from importlib.util import find_spec
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._C._functorch import is_batchedtensor
@@ -13,33 +13,33 @@ from torch._C._functorch import is_batchedtensor
 from ..kernels import cpu
 from .eager.engine import EagerEngine
 from .modes import member_count
+from .recent import Recent
 from .settings import current_backend
 from .step import Engine, Step
 from .trace import in_plain_torch
 
 if TYPE_CHECKING:
     from ..kernels.product import Kernels
-    from .binding import Binding
     from .fused.engine import FusedEngine
 
 _FASTEST_FIRST = ("cute", "triton")
 
 
-def engine_for(step: Step, binding: "Binding") -> Engine:
+def engine_for(step: Step, programs: Recent[Any]) -> Engine:
     if step.differentiated or not step.plan.active:
         return EagerEngine(step)
-    kernels = kernels_for(step.plan.device)
-    if not ((kernels or uses_llvm(step.plan.device)) and binding.on_one_device and (step.plain or _is_ensemble(step))):
+    plan, kernels = step.plan, kernels_for(step.plan.device)
+    if not ((kernels or uses_llvm(plan.device)) and plan.on_one_device and (step.plain or _is_ensemble(step))):
         return EagerEngine(step)
     if kernels is None:
         from .eager.on_cpu import CpuEngine
 
-        return CpuEngine(step, binding.programs)
+        return CpuEngine(step, programs)
     if step.plain:
-        return _fused_engine()(step, kernels, binding.programs)
+        return _fused_engine()(step, kernels, programs)
     from .fused.ensemble import EnsembleEngine, suits_ensemble
 
-    return EnsembleEngine(step, kernels, binding.programs) if suits_ensemble(step) else EagerEngine(step)
+    return EnsembleEngine(step, kernels, programs) if suits_ensemble(step) else EagerEngine(step)
 
 
 def _is_ensemble(step: Step) -> bool:

@@ -14,7 +14,7 @@ from .tree import Leaf
 
 def explain(stages: Sequence[Stage], plan: Plan) -> str:
     has_kernels = kernels_for(plan.device) is not None or uses_llvm(plan.device)
-    on_kernels = has_kernels and len({leaf.device for leaf in plan.leaves}) == 1
+    on_kernels = has_kernels and plan.on_one_device
     passes = ["norms of the raw gradients, in one read"] * plan.measures_raw
     passes += [line for phase in plan.phases for line in _passes(phase, on_kernels)]
     return "\n".join(

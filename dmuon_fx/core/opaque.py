@@ -8,6 +8,7 @@ from torch import Tensor
 from ..sharding.dtensor import place_like, unwrap, wrap
 from .plan import Call, Plan
 from .step import Step
+from .tree import DTYPES
 
 
 def call_opaque(step: Step, phase: Call) -> None:
@@ -37,6 +38,7 @@ def call_opaque(step: Step, phase: Call) -> None:
     if shards:
         results, values = (unwrap(list(map(place_like, *x))) for x in ((results, update_specs), (values, state_specs)))
     for i, update in zip(indices, results, strict=True):
+        update = update if update.dtype in DTYPES else update.to(step.plan.leaves[i].work_dtype)
         # The update may be an old state tensor, which a step in place is about to overwrite.
         step.updates[i] = None if i in absent else update.clone() if step.in_place else update
     for slot, value in zip(phase.slots, values, strict=True):

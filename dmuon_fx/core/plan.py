@@ -232,6 +232,10 @@ class Plan:
     """Each rank's work on the matrices of leaves that have a layout."""
 
     @cached_property
+    def on_one_device(self) -> bool:
+        return all(leaf.device == self.device for leaf in self.leaves)
+
+    @cached_property
     def raw_measures(self) -> list[Measure]:
         return [phase for phase in self.phases if isinstance(phase, Measure) and phase.raw]
 

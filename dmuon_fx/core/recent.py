@@ -1,5 +1,6 @@
-"""A small cache for keys that are slow or impossible to hash."""
+"""Small caches for keys that are slow or impossible to hash."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -22,3 +23,13 @@ class Recent(Generic[T]):
         if not self._entries or entry is not self._entries[0]:  # a new list: another thread may be reading the old one
             self._entries = [entry, *(other for other in self._entries if other is not entry)][: self._size]
         return entry[1]
+
+
+class ByPart:
+    """What an engine has prepared for each part of a plan. The plan outlives it, so parts are told by identity."""
+
+    def __init__(self) -> None:
+        self._parts: dict[int, Recent[Any]] = defaultdict(lambda: Recent(4))
+
+    def get(self, part: object, form: object, prepare: Callable[[], T]) -> T:
+        return self._parts[id(part)].get(form, prepare)

@@ -20,7 +20,7 @@ from .recent import Recent
 PyTree: TypeAlias = Any
 
 _WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 _structures: Recent[tuple[optree.PyTreeSpec, Selection]] = Recent(32)
 
@@ -129,7 +129,7 @@ def check_tensor(tree_name: str, path: str, value: object) -> None:
         raise TypeError(f"{where} is sparse. Call .to_dense() on it, or build the embedding with sparse=False.")
     if value.is_complex():
         raise TypeError(f"{where} is complex ({value.dtype}). Pass torch.view_as_real() of it.")
-    if value.dtype not in _DTYPES:
+    if value.dtype not in DTYPES:
         raise TypeError(
             f"{where} has dtype {value.dtype}, which cannot be optimized. "
             "Leave it out of the tree, or cast it to float16, bfloat16, float32 or float64."

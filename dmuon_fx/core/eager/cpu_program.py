@@ -1,9 +1,7 @@
-"""A `Program` for the CPU, and the members of a vmap that it repeats for."""
+"""A `Program` for the CPU, which repeats for the members of a vmap."""
 
-import math
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import accumulate, chain
 from types import SimpleNamespace
 from typing import Any
@@ -11,42 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C._functorch import _add_batch_dim, _remove_batch_dim
-from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 
 from ...kernels.cpu.passes import Pass, elementwise_kernel
 from ...kernels.program import Program
 from ...kernels.rows import ARENA, FIRST_OPERAND, NOTHING, Address, Row
-from ..fused.outputs import Blank
-from ..modes import member_count
-from ..step import Step
+from ..members import Members, member_bytes
 
 CPU = torch.device("cpu")
 NO_KERNELS: Any = SimpleNamespace(device=CPU)
-
-
-@dataclass(frozen=True)
-class Members:
-    """Those of one vmap. A plain step has an empty `shape`."""
-
-    shape: tuple[int, ...] = ()
-    level: int = 0
-
-    @property
-    def count(self) -> int:
-        return math.prod(self.shape)
-
-    def wrap(self, x: Tensor, dimension: int = 0) -> Tensor:
-        return _add_batch_dim(x, dimension, self.level) if self.shape else x
-
-    def widen(self, blank: Blank) -> Blank:
-        """One tensor for all the members' blanks."""
-        order = (0, *(dimension + 1 for dimension in blank.order)) if self.shape else blank.order
-        return Blank(torch.Size((*self.shape, *blank.shape)), order, blank.dtype)
-
-
-def members_of(step: Step) -> Members:
-    return Members() if step.plain else Members((member_count(),), retrieve_current_functorch_interpreter().level())
 
 
 class CpuProgram(Program):
@@ -86,14 +56,14 @@ class CpuProgram(Program):
         floats = torch.tensor([x if isinstance(x, float) else 0.0 for x in numbers], dtype=torch.float32, device=CPU)
         tensors = [x if isinstance(x, Tensor) else own for x, own in zip(numbers, floats.unbind(), strict=True)]
         tensors += chain(*[used.take(pools[pool]) for pool, used in recipe.pools])
-        if members.shape:  # a tensor that the members share gets a first stride of zero
-            tensors = [_remove_batch_dim(x, members.level, members.count, 0) for x in tensors]
+        if members.shape:
+            tensors = list(map(members.stacked, tensors))
         addresses = np.array([0, arena.data_ptr(), *map(Tensor.data_ptr, tensors)])
         if not addresses[FIRST_OPERAND:].all():
             raise RuntimeError("a gradient, parameter or state tensor has no memory: its storage was freed.")
         tables = (addresses.take(recipe.bases) + recipe.offsets)[None]
         if members.shape:
-            strides = np.array([0, 0, *(x.stride(0) * x.itemsize for x in tensors)]).take(recipe.bases)
+            strides = np.array([0, 0, *map(member_bytes, tensors)]).take(recipe.bases)
             tables = tables + np.arange(members.count)[:, None] * (strides + self._apart)
         if ready:
             ready()

@@ -9,21 +9,22 @@ import torch
 from torch import Tensor
 
 from ...kernels.cpu import is_ordinary
-from ...kernels.cpu.passes import FLOATS, STRETCH, norm_kernel
+from ...kernels.cpu.memory import Recycler
+from ...kernels.cpu.passes import STRETCH, norm_kernel
 from ...kernels.cpu.polar import BlockPolar, block_polar
 from ...kernels.program import aligned_size
 from ...kernels.rows import ARENA, NOTHING, Address, Row
-from ..fused.eligibility import obstacle, shared_order
-from ..fused.lowering import Lowering
+from ..fused.lowering import Lowering, lower_runs
 from ..fused.operands import StepProgram, deliver, is_dense, memory_order
 from ..fused.outputs import Blank, Order
-from ..plan import Run, Sweep
-from ..recent import Recent
+from ..members import Members
+from ..plan import FORMAT, Run, Sweep
+from ..recent import ByPart, Recent
 from ..settings import current_workspace_limit
 from ..signature import Signature
 from ..step import Step
 from ..tree import Leaf
-from .cpu_program import CPU, NO_KERNELS, CpuProgram, Members, members_of
+from .cpu_program import CPU, NO_KERNELS, CpuProgram
 from .engine import EagerEngine
 
 T = TypeVar("T")
@@ -37,9 +38,9 @@ class CpuEngine(EagerEngine):
 
     def __init__(self, step: Step, programs: Recent[Any]) -> None:
         super().__init__(step)
-        self._members, self._limit, self._gradients = members_of(step), current_workspace_limit(), list(step.updates)
+        self._members, self._limit, self._gradients = Members.of(step), current_workspace_limit(), list(step.updates)
         setting = (self._members, self._limit, torch.get_num_threads(), step.in_place)
-        self._prepared: dict[int, Recent[Any]] = programs.get(setting, dict)
+        self._prepared: ByPart = programs.get(setting, ByPart)
 
     def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
         norms = self._once(leaves, lambda: _Norms(self.step, leaves, self._members))
@@ -61,11 +62,9 @@ class CpuEngine(EagerEngine):
             if form:
                 form.seal()
             updates = [x for x in step.updates if x is not None]
-            floats = all(x.dtype in FLOATS for x in updates)  # an opaque stage may return any dtype
-            ordinary = all(map(is_ordinary, chain(updates, step.params or (), step.state)))
-            return prepare() if floats and ordinary else None
+            return prepare() if all(map(is_ordinary, chain(updates, step.params or (), step.state))) else None
 
-        return self._prepared.setdefault(id(part_of_plan), Recent(4)).get(form, checked)
+        return self._prepared.get(part_of_plan, form, checked)
 
 
 class _Norms:
@@ -106,16 +105,13 @@ class _SweepProgram(StepProgram):
         self._orders: dict[int, Order] = {}
         self._ranks: dict[int, int] = {}
 
-        orders = [
-            None if obstacle(run) or not run.leaf.local_shape.numel() else shared_order(step, run) for run in runs
-        ]
-        self.rest = Sweep(tuple(run for run, order in zip(runs, orders, strict=True) if order is None))
-        taken = [Lowering(self, step, run, order) for run, order in zip(runs, orders, strict=True) if order is not None]
+        taken, self.rest = lower_runs(runs, step, [self])
         for x in taken:
             x.result_dtype = torch.float32  # a polar factor is not fp16 here
         self._add_matrices(taken, limit)
         program.add_elementwise(row for x in taken if not x.run.matrix for row in x.flat_rows())
         program.add_elementwise(row for x in taken for row in x.count_rows())
+        self._recycler = Recycler(self._outputs.allocate(torch.device("meta")))
 
     def _add_matrices(self, lowerings: Sequence[Lowering], limit: int) -> None:
         alike: dict[tuple[int, int, Any], list[tuple[Lowering, int]]] = {}
@@ -159,7 +155,8 @@ class _SweepProgram(StepProgram):
     def run(self, step: Step) -> None:
         for index, order in self._orders.items():  # only its memory is read
             step.updates[index] = step.update_of(step.plan.leaves[index]).permute(order).contiguous()
-        wrap = self.program.members.wrap
-        allocations = [wrap(x, x.ndim - self._ranks[i]) for i, x in enumerate(self._outputs.allocate())]
+        members = self.program.members
+        owner = members.stacked(step.state[FORMAT]).untyped_storage()  # each state hands it on to the next
+        allocations = [members.wrap(x, x.ndim - self._ranks[i]) for i, x in enumerate(self._recycler.allocate(owner))]
         self.launch(step, allocations)
         deliver(self._outputs, allocations, step)

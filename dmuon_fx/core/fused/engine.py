@@ -1,8 +1,7 @@
 """Prepares a program for each phase of a plan, once, and runs it."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -15,35 +14,32 @@ from ..eager.engine import EagerEngine
 from ..lines import Lines
 from ..measure import Verdict, judge
 from ..plan import Call, Exchange, Plan, Run, Sweep
-from ..recent import Recent
+from ..recent import ByPart, Recent
 from ..settings import current_workspace_limit
 from ..sharded.exchange import Courier
 from ..step import Step
 from ..tree import Leaf
 from .courier import ExchangePrograms, FusedCourier
-from .eligibility import obstacle, shared_order
 from .line_squares import LineSquares
-from .lowering import Lowering
+from .lowering import lower_runs
 from .operands import StepProgram, Target, is_dense, memory_order
 from .verdict import ReplayedVerdict
-
-T = TypeVar("T")
 
 
 class FusedEngine:
     def __init__(self, step: Step, kernels: Kernels, programs: Recent[Any]) -> None:
         self.step, self.kernels = step, kernels
         self._limit = current_workspace_limit()
-        self._prepared: dict[int, Recent[Any]] = programs.get((kernels, step.in_place, self._limit), _by_part)
+        self._prepared: ByPart = programs.get((kernels, step.in_place, self._limit), ByPart)
 
     def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
         form = leaves is self.step.plan.active or forms(map(self.step.update_of, leaves))
-        norms, scattered = self._once(leaves, form, lambda: self._norms(leaves))
+        norms, scattered = self._prepared.get(leaves, form, lambda: self._norms(leaves))
         return norms.squares(norms.program.run([self._dense_updates(scattered)]))
 
     def line_squares(self, lines: tuple[Lines, ...]) -> Tensor:
         updates = [self.step.update_of(own.leaf) for own in lines]
-        return self._once(lines, forms(updates), lambda: LineSquares(self.kernels, lines, updates))(updates)
+        return self._prepared.get(lines, forms(updates), lambda: LineSquares(self.kernels, lines, updates))(updates)
 
     def verdict(self, squares: Tensor | None = None) -> Verdict:
         step, plan = self.step, self.step.plan
@@ -52,14 +48,16 @@ class FusedEngine:
             return judge(plan, squares, step.hyper, differentiated=False)
         hyper = [value for phase in plan.raw_measures for value in step.hyper[phase.position].values()]
         if squares is not None:
-            replayed = self._once(plan, "given", lambda: ReplayedVerdict.of_squares(plan, self.kernels, len(hyper)))
+            replayed = self._prepared.get(
+                plan, "given", lambda: ReplayedVerdict.of_squares(plan, self.kernels, len(hyper))
+            )
             return replayed([squares], hyper)
 
         def prepare() -> tuple[ReplayedVerdict, list[int]]:
             norms, scattered = self._norms(plan.active, len(hyper))
             return ReplayedVerdict(plan, norms.program, norms.squares), scattered
 
-        replayed, scattered = self._once(plan, "measured", prepare)
+        replayed, scattered = self._prepared.get(plan, "measured", prepare)
         return replayed(self._dense_updates(scattered), hyper)
 
     def _can_replay(self) -> bool:
@@ -83,19 +81,21 @@ class FusedEngine:
         return updates
 
     def sweep(self, sweep: Sweep) -> None:
-        program, rest = self._once(sweep, self._form(sweep), lambda: self._prepare(sweep.runs))
+        program, rest = self._prepared.get(sweep, self._form(sweep), lambda: self._prepare(sweep.runs))
         program.run(self.step)
         if rest.runs:
             EagerEngine(self.step).sweep(rest)
 
     def courier(self, exchange: Exchange) -> Courier:
         step = self.step
-        programs = self._once(exchange, self._form(exchange), lambda: ExchangePrograms(step, self.kernels, exchange))
+        programs = self._prepared.get(
+            exchange, self._form(exchange), lambda: ExchangePrograms(step, self.kernels, exchange)
+        )
         return FusedCourier(step, exchange, programs)
 
     def _form(self, phase: Sweep | Exchange) -> object:
         step = self.step
-        on_gradients = self._once(step.plan.phases, None, lambda: _on_gradients(step.plan))
+        on_gradients = self._prepared.get(step.plan.phases, None, lambda: _on_gradients(step.plan))
         return phase in on_gradients or forms(step.update_of(run.leaf) for run in phase.runs)
 
     def _prepare(self, runs: Sequence[Run]) -> tuple[StepProgram, Sweep]:
@@ -104,24 +104,13 @@ class FusedEngine:
 
     def _lower(self, runs: Sequence[Run], step: Step, program: Program, targets: Sequence[Target]) -> Sweep:
         """Adds the runs to `program`, once for each target. Returns those that the kernels cannot take."""
-        orders = [None if obstacle(run) else shared_order(step, run) for run in runs]
-        fused = [
-            Lowering(target, step, run, order)
-            for run, order in zip(runs, orders, strict=True)
-            if order is not None and run.leaf.local_shape.numel()
-            for target in targets
-        ]
+        fused, rest = lower_runs(runs, step, targets)
         lanes = add_jobs(
             program, [x.job(slab) for x in fused if x.run.matrix for slab in x.run.matrix.slabs], self._limit
         )
         program.add_rows((row for x in fused if not x.run.matrix for row in x.flat_rows()), Lane(lanes))
         program.add_rows((row for x in fused for row in x.count_rows()), LAST)
-        taken = {x.index for x in fused}
-        return Sweep(tuple(run for run in runs if run.leaf.index not in taken))
-
-    def _once(self, part_of_plan: object, form: object, prepare: Callable[[], T]) -> T:
-        """The plan outlives what is prepared for it, so its parts can be told by identity."""
-        return self._prepared[id(part_of_plan)].get(form, prepare)
+        return rest
 
 
 def _on_gradients(plan: Plan) -> set[Sweep | Exchange]:
@@ -135,10 +124,6 @@ def _on_gradients(plan: Plan) -> set[Sweep | Exchange]:
                 found.add(phase)
             written.update(own)
     return found
-
-
-def _by_part() -> dict[int, Recent[Any]]:
-    return defaultdict(lambda: Recent(4))
 
 
 def forms(tensors: Iterable[Tensor]) -> list[object]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import _add_batch_dim, _remove_batch_dim
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 
 from ...kernels.norms import SquaredNorms
@@ -15,6 +14,7 @@ from ...kernels.program import Program
 from ...kernels.rows import Address
 from ..eager.engine import EagerEngine
 from ..lines import Lines
+from ..members import Members, member_bytes
 from ..modes import member_count
 from ..plan import Sweep
 from ..recent import Recent
@@ -37,28 +37,28 @@ class EnsembleEngine(FusedEngine):
 
     def __init__(self, step: Step, kernels: Kernels, programs: Recent[Any]) -> None:
         self._vmap = retrieve_current_functorch_interpreter()
-        self._level, self._size = self._vmap.level(), member_count()
-        super().__init__(step, kernels, programs.get(("members", self._size), lambda: Recent(4)))
+        self._members = Members.of(step)
+        super().__init__(step, kernels, programs.get(("members", self._members.count), lambda: Recent(4)))
 
     def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
-        size, width = self._size, len(self.step.plan.leaves)
+        size, width = self._members.count, len(self.step.plan.leaves)
         updates: list[Any] = [None] * width
         for leaf in leaves:
-            updates[leaf.index] = self._stacked(self.step.update_of(leaf))
+            updates[leaf.index] = self._members.stacked(self.step.update_of(leaf))
 
         def prepare() -> tuple[SquaredNorms, list[int]]:
             own = {leaf.index: updates[leaf.index] for leaf in leaves}
             scattered = [i for i, x in own.items() if not is_dense(x[0], memory_order(x[0]))]
-            steps = {i: x[0].nbytes if i in scattered else _stride(x) for i, x in own.items()}
+            steps = {i: x[0].nbytes if i in scattered else member_bytes(x) for i, x in own.items()}
             tensors = {m * width + i: (x.shape[1:].numel(), x.dtype) for m in range(size) for i, x in own.items()}
             return SquaredNorms(_Repeating(self.kernels, width, steps), tensors, size * width), scattered
 
         with self._vmap.lower():
-            norms, scattered = self._once(leaves, forms(updates[leaf.index] for leaf in leaves), prepare)
+            norms, scattered = self._prepared.get(leaves, forms(updates[leaf.index] for leaf in leaves), prepare)
             for i in scattered:
                 updates[i] = updates[i].contiguous()
             squares = norms.squares(norms.program.run([updates])).view(size, width)
-        return _add_batch_dim(squares, 0, self._level)
+        return self._members.wrap(squares)
 
     def line_squares(self, lines: tuple[Lines, ...]) -> Tensor:
         return EagerEngine(self.step).line_squares(lines)
@@ -72,14 +72,14 @@ class EnsembleEngine(FusedEngine):
             whole = self._whole()
             tensors = [x for x in (*whole.updates, *whole.state, *(whole.params or ())) if x is not None]
             form = forms(tensors), [type(x) for values in step.hyper for x in values.values()]
-            program, rest = self._once(sweep, form, lambda: self._prepare_members(sweep, whole))
+            program, rest = self._prepared.get(sweep, form, lambda: self._prepare_members(sweep, whole))
             outputs = replace(whole, updates=list(whole.updates), state=list(whole.state))
             program.run(outputs)
         pools: Any = ((step.updates, whole.updates, outputs.updates), (step.state, whole.state, outputs.state))
         for pool, before, after in pools:
             for i, (old, new) in enumerate(zip(before, after, strict=True)):
                 if new is not old:
-                    pool[i] = _add_batch_dim(new, 0, self._level)
+                    pool[i] = self._members.wrap(new)
         if rest.runs:
             EagerEngine(step).sweep(rest)
 
@@ -89,7 +89,7 @@ class EnsembleEngine(FusedEngine):
 
         one = replace(whole, updates=first(whole.updates), params=first(whole.params), state=first(whole.state))
         target = StepProgram(self.kernels, whole, [use for run in sweep.runs for use in run.before + run.after])
-        members = [_Member(target, whole, number, self._size) for number in range(self._size)]
+        members = [_Member(target, whole, number, self._members) for number in range(self._members.count)]
         return target, self._lower(sweep.runs, one, target.program, members)
 
     def _whole(self) -> Step:
@@ -97,31 +97,27 @@ class EnsembleEngine(FusedEngine):
         step = self.step
 
         def packed(x: Any) -> Any:
-            return self._stacked(x).contiguous() if isinstance(x, Tensor) else x
+            return self._members.stacked(x).contiguous() if isinstance(x, Tensor) else x
 
         return replace(
             step,
-            updates=[None if x is None else self._stacked(x) for x in step.updates],
-            params=step.params and list(map(self._stacked, step.params)),
-            state=list(map(self._stacked, step.state)),
+            updates=[None if x is None else self._members.stacked(x) for x in step.updates],
+            params=step.params and list(map(self._members.stacked, step.params)),
+            state=list(map(self._members.stacked, step.state)),
             hyper=[{name: packed(x) for name, x in values.items()} for values in step.hyper],
             finite=packed(step.finite),
             scales={position: packed(x).double() for position, x in step.scales.items()},
         )
 
-    def _stacked(self, x: Tensor) -> Tensor:
-        """A view. If the members share `x`, its first stride is zero."""
-        return _remove_batch_dim(x, self._level, self._size, 0)
-
 
 class _Member:
     """A `Target` that moves each address to one member's part of its tensor."""
 
-    def __init__(self, program: StepProgram, whole: Step, number: int, size: int) -> None:
-        self._program, self._whole, self._number, self._size = program, whole, number, size
+    def __init__(self, program: StepProgram, whole: Step, number: int, members: Members) -> None:
+        self._program, self._whole, self._number, self._members = program, whole, number, members
 
     def relay(self, index: int, order: Order) -> None:
-        self._program.relay(index, _behind_members(order))
+        self._program.relay(index, self._members.in_front_of(order))
 
     def hyper(self, position: int) -> dict[str, Address]:
         values = self._program.keywords(self._whole)[position]
@@ -134,11 +130,12 @@ class _Member:
         whole = self._whole
         if blank:
             stride = blank.shape.numel() * blank.dtype.itemsize
-            blank = Blank(torch.Size((self._size, *blank.shape)), _behind_members(blank.order), blank.dtype)
+            blank = self._members.widen(blank)
         else:
             pools: Any = {UPDATE: whole.updates, PARAM: whole.params, STATE: whole.state, SCALE: whole.scales}
             x: Any = whole.finite if role == GATE else pools[role][index]
-            stride = x.nbytes // self._size if role == UPDATE and index in self._program.relaid else _stride(x)
+            relaid = role == UPDATE and index in self._program.relaid
+            stride = x.nbytes // self._members.count if relaid else member_bytes(x)
         return self._program.address(role, index, offset + self._number * stride, blank)
 
 
@@ -152,12 +149,3 @@ class _Repeating(Program):
     def operand(self, index: int, offset: int = 0, pool: int = 0) -> Address:
         member, index = divmod(index, self._width)
         return super().operand(index, offset + member * self._strides[index], pool)
-
-
-def _stride(x: Tensor) -> int:
-    """The bytes from one member to the next."""
-    return x.stride(0) * x.itemsize
-
-
-def _behind_members(order: Order) -> Order:
-    return (0, *(dimension + 1 for dimension in order))

@@ -10,8 +10,9 @@ from torch import Tensor
 from ...kernels.rows import Address, Row
 from ...kernels.schedules import Schedule
 from ..matrices import Slab
-from ..plan import ElementwiseUse, Run
+from ..plan import ElementwiseUse, Run, Sweep
 from ..step import Step
+from .eligibility import obstacle, shared_order
 from .operands import GATE, PARAM, SCALE, STATE, UPDATE, Target, is_dense
 from .outputs import Blank, Order
 
@@ -134,3 +135,11 @@ class Lowering:
 
     def _load(self, row: Row, role: int, index: int, offset: int) -> str:
         return row.load(self._at(role, index, offset), self._tensor(role, index).dtype)
+
+
+def lower_runs(runs: Sequence[Run], step: Step, targets: Sequence[Target]) -> tuple[list[Lowering], Sweep]:
+    """A lowering for each target of each run that kernels can take, and the other runs."""
+    orders = [None if obstacle(run) or not run.leaf.local_shape.numel() else shared_order(step, run) for run in runs]
+    pairs = list(zip(runs, orders, strict=True))
+    taken = [Lowering(target, step, run, order) for run, order in pairs if order is not None for target in targets]
+    return taken, Sweep(tuple(run for run, order in pairs if order is None))

@@ -45,8 +45,8 @@ class Outputs:
         stack = self._stacks[role, blank]
         return stack.number, stack.places.setdefault(index, len(stack.places)) * stack.apart * blank.dtype.itemsize
 
-    def allocate(self) -> list[Tensor]:
-        return [stack.allocate(self._device) for stack in self._stacks.values()]
+    def allocate(self, device: torch.device | None = None) -> list[Tensor]:
+        return [stack.allocate(device or self._device) for stack in self._stacks.values()]
 
     def deliver(self, allocations: Sequence[Tensor], lists: Mapping[int, list[Any]]) -> None:
         for ((role, _), stack), whole in zip(self._stacks.items(), allocations, strict=True):
