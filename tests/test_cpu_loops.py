@@ -185,6 +185,20 @@ def test_a_dropped_results_memory_is_used_again_and_a_kept_ones_never():
     assert not mapped.called and not updates["a"].untyped_storage().resizable()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_results_that_bypass_the_caches_are_the_same_at_any_alignment(dtype):
+    """Under vmap, an odd size puts each member at another offset."""
+    grads = {"a": torch.randn(3, 1 << 21 | 1).to(dtype), "b": torch.randn(3, 37).to(dtype)}
+    tx, results = fx.scale_by_adam(state_dtype=dtype), []
+    program = pytest.importorskip("dmuon_fx.core.eager.cpu_program")
+    for backend in ("auto", "torch"):
+        kernel = mock.Mock(wraps=program.elementwise_kernel)
+        with fx.use_backend(backend), threads(3), mock.patch.object(program, "elementwise_kernel", kernel):
+            results.append(torch.vmap(tx.update)(grads, torch.vmap(tx.init)(grads)))
+        assert any(streams for (_, streams), _ in kernel.call_args_list) == (backend == "auto")
+    torch.testing.assert_close(*results)
+
+
 def test_spare_memory_is_freed_with_the_state():
     tx, grads, made, new = fx.segment_clip(1.0), torch.ones(1 << 20), weakref.WeakSet(), mmap.mmap
     state = tx.init(grads)

@@ -18,6 +18,8 @@ from ..members import Members, member_bytes
 CPU = torch.device("cpu")
 NO_KERNELS: Any = SimpleNamespace(device=CPU)
 
+_OVERFLOWS_CACHE = 1 << 22  # elements
+
 
 class CpuProgram(Program):
     """Its launches get a table for each member, and the address of the arena."""
@@ -29,13 +31,14 @@ class CpuProgram(Program):
         self.members = members
         self._apart = array("q")
 
-    def add_elementwise(self, rows: Iterable[Row], apart: int = 0) -> None:
-        """Rows with the same statements become one pass."""
+    def add_elementwise(self, rows: Iterable[Row], apart: int = 0, fresh: bool = False) -> None:
+        """Rows with the same statements become one pass. They are `fresh` if they write nothing that they read."""
         alike: dict[tuple[str, ...], list[Sequence[Address]]] = {}
         for row in rows:
             alike.setdefault(tuple(row.statements()), []).append(row.entries[1:])
         for statements, group in alike.items():
-            self.add_pass(elementwise_kernel(statements), group, apart)
+            streams = fresh and self.members.count * sum(row[0].offset for row in group) >= _OVERFLOWS_CACHE
+            self.add_pass(elementwise_kernel(statements, streams), group, apart)
 
     def add_pass(self, kernel: int, rows: Sequence[Sequence[Address]], apart: int) -> None:
         """Each row starts with its size. In the arena, the members lie `apart` by so many bytes."""

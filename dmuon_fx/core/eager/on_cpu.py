@@ -109,7 +109,8 @@ class _SweepProgram(StepProgram):
         for x in taken:
             x.result_dtype = torch.float32  # a polar factor is not fp16 here
         self._add_matrices(taken, limit)
-        program.add_elementwise(row for x in taken if not x.run.matrix for row in x.flat_rows())
+        flat_rows = (row for x in taken if not x.run.matrix for row in x.flat_rows())
+        program.add_elementwise(flat_rows, fresh=not step.in_place)
         program.add_elementwise(row for x in taken for row in x.count_rows())
         self._recycler = Recycler(self._outputs.allocate(torch.device("meta")))
 

@@ -206,6 +206,18 @@ class Code:
             name = f"llvm.masked.store.{_suffix(value.ir.type)}.p0"
             self._invoke(name, ir.VoidType(), value.ir, pointer, INT32(1), mask.ir)
 
+    def stream(self, address: Value, value: Value) -> None:
+        """Stores past the caches if the address allows it, which saves reading the memory first. Needs a `fence`."""
+        with self.builder.if_else((address & 15 == 0).ir) as (aligned, unaligned):
+            with aligned:
+                store = self.builder.store(value.ir, self._pointer(address, value.ir.type), align=16)
+                store.set_metadata("nontemporal", self.module.add_metadata([INT32(1)]))
+            with unaligned:
+                self.store(address, value)
+
+    def fence(self) -> None:
+        self._invoke("llvm.x86.sse.sfence", ir.VoidType())
+
     def vectors(self, start: "Value | int", stop: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
         """Yields twice: the index of each whole vector, and that of the rest with its mask."""
         rest = stop - (stop - start) % lanes

@@ -53,8 +53,9 @@ class Pass:
         launch(self._kernel, len(tables) * self._items, _GRAIN, *layout)
 
 
-def elementwise_kernel(statements: tuple[str, ...]) -> int:
-    return compiled(_elementwise, statements)
+def elementwise_kernel(statements: tuple[str, ...], streams: bool) -> int:
+    """If it `streams`, its results bypass the caches."""
+    return compiled(_elementwise, statements, streams)
 
 
 def norm_kernel(dtype: torch.dtype) -> int:
@@ -70,7 +71,11 @@ def _stretches(code: Code) -> Iterator[tuple[Value, Value, Value]]:
             row = tables + table * table_bytes + i * row_bytes
             start, size = code.record(row, 2)
             start += table * items
-            first, end = code.call("smax", code.begin - start, 0), code.call("smin", code.end - start, size)
+            # Threads part a row between whole vectors.
+            first, end = (
+                code.where(x < size, code.call("smax", x, 0) & -_LANES, size)
+                for x in (code.begin - start, code.end - start)
+            )
             with code.when(first < end):
                 yield row, first, end
 
@@ -94,7 +99,7 @@ def sum_of_squares(code: Code, values: Value, size: Value, kind: Type) -> Value:
     return total.lane(0)
 
 
-def _elementwise(code: Code, statements: tuple[str, ...]) -> None:
+def _elementwise(code: Code, statements: tuple[str, ...], streams: bool) -> None:
     # What does not depend on the elements is computed once for each row.
     once: list[CodeType] = []
     each: list[CodeType] = []
@@ -104,7 +109,7 @@ def _elementwise(code: Code, statements: tuple[str, ...]) -> None:
         varies = not varying.isdisjoint(program.co_names)
         (each if varies else once).append(program)
         varying |= {statement.partition(" = ")[0]} if varies else set()
-    library = _Library(code)
+    library = _Library(code, streams)
     for row, first, end in _stretches(code):
         library.row = row
         scope: dict[str, Any] = {"tl": library, "lib": library, "row": 0, "ALIGNED": False}
@@ -113,6 +118,8 @@ def _elementwise(code: Code, statements: tuple[str, ...]) -> None:
         for scope["span"] in code.vectors(first, end, _LANES):
             for program in each:
                 exec(program, scope)
+    if streams:
+        code.fence()
 
 
 class _Library:
@@ -121,8 +128,8 @@ class _Library:
     int8, int64, bfloat16, float16, float32, float64 = BYTE, INT64, BFLOAT16, FLOAT16, FLOAT32, FLOAT64
     row: Value
 
-    def __init__(self, code: Code) -> None:
-        self.code, self.where = code, code.where
+    def __init__(self, code: Code, streams: bool) -> None:
+        self.code, self.where, self._streams = code, code.where, streams
         self.abs, self.fma = partial(code.call, "fabs"), partial(code.call, "fmuladd")
         self.power = partial(code.call_library, "powf")
         for name in ("sqrt", "floor", "ceil"):
@@ -138,7 +145,11 @@ class _Library:
 
     def store(self, column: int, span: _Span, value: Value, kind: Type, aligned: bool) -> None:
         value = self.code.value(value.to(kind), kind, _LANES)
-        self.code.store(self._entry(column) + span[0] * size_of(kind), value, span[1])
+        address, mask = self._entry(column) + span[0] * size_of(kind), span[1]
+        if self._streams and mask is None:
+            self.code.stream(address, value)
+        else:
+            self.code.store(address, value, mask)
 
     def scalar(self, column: int, kind: Type) -> Value:
         return self.code.load(self._entry(column), kind)
