@@ -4,6 +4,7 @@ Processes compile side by side, then take turns on the idle device. With one CPU
 """
 
 import argparse
+import math
 import statistics
 import sys
 import time
@@ -15,13 +16,15 @@ from typing import Any
 
 import torch
 
-from .cases import CASES, GRAM, OURS, Case, small_leaves, whole
-from .contenders import reserved
+from .cases import CASES, GRAM, OURS, Case, small_leaves
+from .contenders import CONTENDERS, reserved
 from .measure import Work, peak_bytes, print_table, seconds
 from .workers import Worker
 
 LEAVES = (500, 1000, 2000, 5000)
-_GROWTH = {f"growth-{count}": whole(small_leaves(count), shrinks=False) for count in LEAVES}
+_YARDSTICK = "clipping and fused AdamW"
+_GROWING = {OURS: CASES["step_"].contenders[OURS], _YARDSTICK: CONTENDERS["adamw"]}
+_GROWTH = {f"growth-{count}": Case(small_leaves(count), _GROWING, shrinks=False) for count in LEAVES}
 _ALL = CASES | _GROWTH
 _BUDGET = 0.1  # seconds of timed steps for each contender, and at least three steps
 
@@ -90,7 +93,7 @@ class Lane:
 
 def contenders_of(name: str, device: str) -> list[str]:
     skipped = GRAM if device == "cpu" else "fp32 loop"  # it would only lose
-    return [OURS] if name in _GROWTH else [x for x in _ALL[name].contenders if x != skipped]
+    return [x for x in _ALL[name].contenders if x != skipped]
 
 
 def run(args: argparse.Namespace, names: list[str]) -> dict[tuple[str, str], tuple[float, float]]:
@@ -138,10 +141,13 @@ def report(names: list[str], device: str, results: dict[tuple[str, str], tuple[f
         print_table(["case", "ms", "best peer", "its ms", "ratio", "other peers, ms"], rows)
     if device == "cuda":
         print("\n\\* Its kernels under foreach operations, without its torch.compile, which takes minutes here.")
-    if growth := [(count, *results[key]) for count in LEAVES if (key := (f"growth-{count}", OURS)) in results]:
+    if growth := [(count, name) for count in LEAVES if (name := f"growth-{count}", OURS) in results]:
         print()
-        rows = [[count, ms, 1e3 * ms / count, scratch or ""] for count, ms, scratch in growth]
-        print_table(["leaves", "ms", "µs a leaf", "peak scratch, MiB"], rows)
+        rows = []
+        for count, name in growth:
+            (ms, scratch), (other_ms, _) = results[name, OURS], results.get((name, _YARDSTICK), (math.nan, 0))
+            rows.append([count, ms, 1e3 * ms / count, scratch or "", 1e3 * other_ms / count])
+        print_table(["leaves", "ms", "µs a leaf", "peak scratch, MiB", f"{_YARDSTICK}, µs a leaf"], rows)
 
 
 def main() -> None:

@@ -21,6 +21,7 @@ CLUSTER = 2
 
 # Clock cycles on an H100: of a box's product, of loading a box from L2, of the shortest step, and between patches.
 _PRODUCT, _LOAD, _STEP, _OVERHEAD = 128, 190, 400, 2500
+_DIAGONAL = 1.05  # a patch there runs ahead of the others, and so waits for device memory
 _BOXES_A_CYCLE = 0.2  # from device memory, for the whole GPU
 _CACHED_BYTES = 16 << 20  # what one operand can count on in L2
 
@@ -106,10 +107,10 @@ def work_table(product: Product, clusters: int) -> np.ndarray:
 
 
 def _entries(product: Product, queue: _Queue, period: float | None) -> Iterator[tuple[int, ...]]:
-    """With a `period`, a patch starts its sum where the other clusters will then be, and so finds their loads in L2."""
+    """With a `period`, a patch turns its sum to meet the other clusters halfway, and so finds their loads in L2."""
     time = 0.0
     for matrix, (area, cost, b_holds_a, strips) in queue:
-        skip = round(time / period * area.depth) % area.depth if period else 0
+        skip = round((time + (cost - period) / 2) / period * area.depth) % area.depth if period else 0
         target = product.target(matrix, area.first * BOX)
         yield *Patch(matrix, target, area.col, area.width, area.first, area.end, b_holds_a, skip), *strips
         time += cost
@@ -160,7 +161,8 @@ def _job(product: Product, memory_cycles: float, area: _Area) -> _Job:
     blocks = [(strips[n], strips[-1 - n]) for n in range(CLUSTER)]  # evens out a triangle
     products = max(a.width + b.width for a, b in blocks) * (3 if product.b_low else 1)
     loads = (width + (0 if b_holds_a else len(area.strips))) * (2 if product.b_low else 1) / CLUSTER
-    cost = _OVERHEAD + area.depth * max(products * _PRODUCT, loads * _LOAD, _STEP, width * memory_cycles)
+    busy = products * _PRODUCT * (_DIAGONAL if b_holds_a else 1)
+    cost = _OVERHEAD + area.depth * max(busy, loads * _LOAD, _STEP, width * memory_cycles)
     return _Job(area, cost, b_holds_a, tuple(field for block in blocks for strip in block for field in strip))
 
 
