@@ -1,6 +1,7 @@
 """Long runs, several streams, the caller's own graph, moved parameters and running out of memory."""
 
 import copy
+import cProfile
 import gc
 import itertools
 from concurrent.futures import ThreadPoolExecutor
@@ -176,3 +177,22 @@ def test_a_step_sees_every_change_of_value_or_address_among_repeated_ones(target
             expected -= float(lr) * limit * float(grad[0].sign()) / 2
             live.mul_(1.1)
             assert params["w"].tolist() == pytest.approx([expected] * 4, abs=1e-4)
+
+
+@pytest.mark.interpreter
+def test_the_kernels_python_calls_do_not_grow_with_the_leaves(target, monkeypatch):
+    if not target.gpu_kernels:
+        pytest.skip("other engines make calls for each batch")
+    monkeypatch.setattr("dmuon_fx.kernels.replay.Replayer.run", lambda *_: None)  # the interpreter is Python too
+    calls = []
+    for layers in (3, 60):
+        params = {
+            f"{i}.{rank}": torch.ones((8,) * rank, device=target.device) for i in range(layers) for rank in (1, 2)
+        }
+        step = partial((tx := recipe()).step_, clone(params), tx.init(params), params)
+        step()
+        step()
+        with cProfile.Profile() as profile:
+            step()
+        calls.append(sum(entry.callcount for entry in profile.getstats()))
+    assert calls[1] < calls[0] + 30

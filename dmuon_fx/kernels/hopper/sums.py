@@ -31,14 +31,14 @@ FORMS += [Form(True, transposed, width) for transposed in range(3) for width in 
 _IDLE = FORMS[-1]._replace(width=0)
 
 
-def mma_for(transposed_operands: int, width: int) -> Any:
+def _mma_for(transposed_operands: int, width: int) -> Any:
     a, b = (OperandMajorMode.MN if transposed_operands > n else OperandMajorMode.K for n in (1, 0))
     shape = (BOX, width * BOX, 16)
     return cute.make_tiled_mma(warpgroup.MmaF16BF16Op(Float16, Float32, shape, warpgroup.OperandSource.SMEM, a, b))
 
 
 def _wgmmas(transposed_operands: int, width: int, total: Any, memory: Any, a_box: Any, b_box: Any, adds: Any) -> None:
-    mma = mma_for(transposed_operands, width)
+    mma = _mma_for(transposed_operands, width)
     group, atom = mma.get_slice(0), cute.make_mma_atom(mma.op)
     a = mma.make_fragment_A(group.partition_A(view(memory, BOX, BOX, transposed_operands > 1)))
     b = mma.make_fragment_B(group.partition_B(view(memory, width * BOX, BOX, transposed_operands > 0)))
@@ -68,8 +68,8 @@ def _steps(form: cutlass.Constexpr, total: Any, ring: Ring, a_box: Any, first: A
 
 
 def _first_branch(forms: Sequence[Form]) -> int:
-    """How many of them differ from the first only in width or, if that is all of them, one."""
-    return sum(form[:2] == forms[0][:2] for form in forms) % len(forms) or 1
+    alike = sum(form._replace(width=0) == forms[0]._replace(width=0) for form in forms)
+    return alike if alike < len(forms) else 1
 
 
 @cute.jit
@@ -81,6 +81,11 @@ def _steps_among(forms: cutlass.Constexpr, number: Any, *arguments: Any) -> None
         _steps_among(forms[: _first_branch(forms)], number, *arguments)
     else:
         _steps_among(forms[_first_branch(forms) :], number, *arguments)
+
+
+def _clear(carry: Any) -> None:
+    for n in range(WIDEST * SUMS // 2):
+        carry[n] = pinned(0)  # plain zeros would become selects, which every flush would run
 
 
 def _carry_box(total: Any, carry: Any, box: int, take_out: bool) -> None:
@@ -164,8 +169,7 @@ def accumulate(total: Any, ring: Ring, outbox: Outbox, course: Course, options: 
         if more:
             _drain(total, ring)
             if step == first_flush:
-                for n in range_constexpr(WIDEST * SUMS // 2):
-                    outbox.words[n] = pinned(0)  # plain zeros would become selects, in every flush
+                _clear(outbox.words)
             _carry(total, outbox.words, width, take_out=True)
 
 
