@@ -16,7 +16,7 @@ import dmuon_fx as fx
 from dmuon_fx.kernels.replay import LAST, Replayer
 
 from . import peers
-from .measure import Work, device_events, milliseconds, peak_bytes, seconds
+from .measure import MOST_CALLS, Work, device_events, milliseconds, peak_bytes, seconds
 from .peers import LR, WEIGHT_DECAY, Params
 from .workloads import Shapes, overlapping_parameters, parameters
 
@@ -66,7 +66,7 @@ def _new_gradients(params: Params) -> Work:
     """Each step gets tensor objects that no step has seen, at other addresses than the step before."""
     tx, first = recipe(), grads_of(params)
     state, memory = tx.init(params), itertools.cycle([first, {name: g.clone() for name, g in first.items()}])
-    grads = iter([{name: g.detach() for name, g in next(memory).items()} for _ in range(32)])
+    grads = iter([{name: g.detach() for name, g in next(memory).items()} for _ in range(MOST_CALLS + 1)])
     return lambda: tx.step_(next(grads), state, params)
 
 

@@ -10,6 +10,8 @@ from torch.profiler import ProfilerActivity, profile
 
 Work = Callable[[], object]
 
+_LEAST_SECONDS, MOST_CALLS = 0.1, 48
+
 
 def seconds(work: Work) -> float:
     """Wall time from an idle device to an idle device, so host time counts in full."""
@@ -22,7 +24,10 @@ def seconds(work: Work) -> float:
 
 
 def milliseconds(work: Work, repeats: int = 15, warm_up: int = 4) -> float:
+    """Short work is repeated more often, as the host's noise counts for more in it."""
     times = [seconds(work) for _ in range(warm_up + repeats)]
+    while len(times) < MOST_CALLS and sum(times[warm_up:]) < _LEAST_SECONDS:
+        times.append(seconds(work))
     return 1e3 * statistics.median(times[warm_up:])
 
 

@@ -213,3 +213,14 @@ def test_a_meta_gradient_and_an_ensemble_never_wait_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("tracked", ["gradient", "state"])
+def test_a_tensor_that_comes_to_require_grad_is_differentiated(target, tracked):
+    tx, grads = fx.momentum(0.5, nesterov=False), {"w": torch.ones(3, device=target.device)}
+    state = tx.init(grads)
+    assert not tx.update(grads, state)[0]["w"].requires_grad
+    x, slope = (grads["w"], 1.0) if tracked == "gradient" else (state["momentum"]["m"]["w"], 0.5)
+    x.requires_grad_()
+    assert torch.autograd.grad(tx.update(grads, state)[0]["w"].sum(), x)[0].tolist() == [slope] * 3

@@ -1,6 +1,6 @@
 """Checks a call's trees against each other and the plan, once for each distinct kind of call."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import optree
@@ -34,6 +34,8 @@ class Binding:
     programs: Recent[Any] = field(default_factory=lambda: Recent(4))
     """What the kernel engine has prepared for this plan."""
     shards: Shards | None = None
+    may_require_grad: bool = True
+    """False if the gradients and the state are known not to."""
 
 
 _bindings: Recent[Binding] = Recent(32)
@@ -49,7 +51,7 @@ def bind(nodes: tuple[Node, ...], grads: Flat, state: Flat, params: Flat | None)
         binding = _bind(nodes, grads, state, params)
         for signature in signatures:
             signature.seal()
-        return binding
+        return replace(binding, may_require_grad=not all(x.rules_out_autograd for x in signatures[:2]))
 
     return _bindings.get((nodes, frozen, [spec for _, spec in trees], signatures), check_and_plan)
 

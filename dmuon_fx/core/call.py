@@ -47,10 +47,10 @@ def run_flat(
     hyper = resolve_all(given, slots[COUNT])
     if params is None:
         _check_idle(binding.param_readers, hyper)
-    inputs = [updates, slots, *map(dict.values, hyper)]
-    plain = is_plain(chain(*inputs))
+    values = [*chain(*map(dict.values, hyper))]
+    plain = is_plain(chain(values, updates, slots) if binding.may_require_grad else values)
     leaves = None if params is None else list(binding.params.take(params[0]))
-    differentiated = not (plain or is_only_batched(chain(*inputs, leaves or ())))
+    differentiated = not (plain or is_only_batched(chain(values, updates, slots, leaves or ())))
     if shards := binding.shards:
         if not plain:
             raise RuntimeError(

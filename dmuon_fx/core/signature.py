@@ -31,12 +31,15 @@ class Signature:
         self._placed = _placements(values) if dtensor.any_dtensor(values) else None
         values = dtensor.unwrap(values)
         self._guards: TensorGuards | None = None
+        self.rules_out_autograd = False
+        """No tensor in an equal signature requires grad."""
         tensors = [x for x in values if x is not None]
         # The guards compare in C++, at a fifth of the cost, but never pass a tensor that is given twice.
         if set(map(type, values)) <= _ORDINARY and len(set(map(id, tensors))) == len(tensors) and not is_transformed():
             self._gaps = Selection(i for i, x in enumerate(values) if x is None)
             self._tensors = Selection(i for i, x in enumerate(values) if x is not None)
             self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            self.rules_out_autograd = not self._placed and not any(x.requires_grad for x in tensors)
         else:
             self._described = _describe(values)
 

@@ -112,7 +112,7 @@ class _SweepProgram(StepProgram):
         flat_rows = (row for x in taken if not x.run.matrix for row in x.flat_rows())
         program.add_elementwise(flat_rows, fresh=not step.in_place)
         program.add_elementwise(row for x in taken for row in x.count_rows())
-        self._recycler = Recycler(self._outputs.allocate(torch.device("meta")))
+        self._recycler = Recycler(self._outputs.placeholders())
 
     def _add_matrices(self, lowerings: Sequence[Lowering], limit: int) -> None:
         alike: dict[tuple[int, int, Any], list[tuple[Lowering, int]]] = {}

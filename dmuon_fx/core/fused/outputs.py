@@ -1,6 +1,7 @@
 """A program's new tensors. Like ones are allocated together, and cut apart after the launch, while the device works."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -24,11 +25,11 @@ class _Stack:
         self.apart = -(-blank.shape.numel() // 8) * 8  # keeps each on a 16-byte boundary
         self._strides = torch.empty_permuted(blank.shape, blank.order, device="meta").stride()
 
-    def allocate(self, device: torch.device) -> Tensor:
+    def maker(self, device: torch.device) -> Callable[[], Tensor]:
         shape, strides = tuple(self.blank.shape), self._strides
         if len(self.places) > 1:
             shape, strides = (len(self.places), *shape), (self.apart, *strides)
-        return torch.empty_strided(shape, strides, dtype=self.blank.dtype, device=device)
+        return partial(torch.empty_strided, shape, strides, dtype=self.blank.dtype, device=device)
 
 
 class Outputs:
@@ -45,8 +46,16 @@ class Outputs:
         stack = self._stacks[role, blank]
         return stack.number, stack.places.setdefault(index, len(stack.places)) * stack.apart * blank.dtype.itemsize
 
-    def allocate(self, device: torch.device | None = None) -> list[Tensor]:
-        return [stack.allocate(device or self._device) for stack in self._stacks.values()]
+    def placeholders(self) -> list[Tensor]:
+        return [stack.maker(torch.device("meta"))() for stack in self._stacks.values()]
+
+    def allocate(self) -> list[Tensor]:
+        """Once everything has its place."""
+        return [make() for make in self._makers]
+
+    @cached_property
+    def _makers(self) -> list[Callable[[], Tensor]]:
+        return [stack.maker(self._device) for stack in self._stacks.values()]
 
     def deliver(self, allocations: Sequence[Tensor], lists: Mapping[int, list[Any]]) -> None:
         for ((role, _), stack), whole in zip(self._stacks.items(), allocations, strict=True):
