@@ -29,21 +29,21 @@ _ALL = CASES | _GROWTH
 _BUDGET = 0.1  # seconds of timed steps for each contender, and at least three steps
 
 
-def _build(name: str, contender: str, device: str, tiny: bool) -> Work:
-    case = _ALL[name]
-    divisor = 32 if tiny else 4 if device == "cpu" and case.shrinks else 1
+def _build(name: str, contender: str, device: str, size: str) -> Work:
+    case, tiny = _ALL[name], size == "tiny"
+    divisor = 32 if tiny else 4 if device == "cpu" and case.shrinks and size != "whole" else 1
     shapes = {path: tuple(max(n // divisor, min(n, 16)) for n in shape) for path, shape in case.shapes.items()}
     return case.contenders[contender](case.make(dict(list(shapes.items())[: 12 if tiny else None]), device))
 
 
-def warm_up(name: str, contender: str, device: str, tiny: bool) -> float:
-    seconds(_build(name, contender, device, tiny))
+def warm_up(name: str, contender: str, device: str, size: str) -> float:
+    seconds(_build(name, contender, device, size))
     return reserved()
 
 
-def measure(name: str, contender: str, device: str, tiny: bool) -> tuple[float, float]:
+def measure(name: str, contender: str, device: str, size: str) -> tuple[float, float]:
     """Milliseconds, and on a GPU the peak scratch in MiB."""
-    work = _build(name, contender, device, tiny)
+    work = _build(name, contender, device, size)
     clock = _cpu_seconds if device == "cpu" and torch.get_num_threads() == 1 else seconds
     start = time.perf_counter()
     for i in range(4):  # graphs are captured on the second or third step
@@ -79,7 +79,7 @@ class Lane:
 
     def run(self, fn: Callable[..., Any], name: str, contender: str) -> Any:
         try:
-            return self.worker.call(fn, name, contender, self.args.device, self.args.tiny)
+            return self.worker.call(fn, name, contender, self.args.device, self.args.size)
         except Exception as error:
             cause = "".join(traceback.format_exception(error.__cause__ or error))
             print(f"{name}, {contender} failed: ...{cause[-900 if contender == OURS else -200 :]}", file=sys.stderr)
@@ -155,7 +155,8 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=[*CASES, "growth"], default=[*CASES, "growth"])
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--patience", type=float, default=120, help="seconds until one measurement is given up")
-    parser.add_argument("--tiny", action="store_true", help="inputs so small that they only check the script")
+    sizes = "the usual ones shrink on the CPU, and tiny ones only check the script"
+    parser.add_argument("--size", choices=("usual", "whole", "tiny"), default="usual", help=sizes)
     args = parser.parse_args()
     names = [name for chosen in args.cases for name in (_GROWTH if chosen == "growth" else [chosen])]
     results = run(args, names)

@@ -32,7 +32,7 @@ def test_a_failing_contender_leaves_the_other_results_standing(tmp_path, monkeyp
 
 def test_every_wide_case_gets_a_ratio():
     names = [name for name in CASES if name != "compiled-training"]  # compiling takes too long for a test
-    done = run("wide", "--tiny", "--cases", *names, "growth")
+    done = run("wide", "--size", "tiny", "--cases", *names, "growth")
     assert done.returncode == 0, done.stderr
     rows = {
         row[1]: row
