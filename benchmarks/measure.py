@@ -10,7 +10,8 @@ from torch.profiler import ProfilerActivity, profile
 
 Work = Callable[[], object]
 
-_LEAST_SECONDS, MOST_CALLS = 0.1, 48
+BUDGET = 0.1  # seconds of timed calls
+MOST_CALLS = 48
 
 
 def seconds(work: Work) -> float:
@@ -23,12 +24,18 @@ def seconds(work: Work) -> float:
     return time.perf_counter() - start
 
 
-def milliseconds(work: Work, repeats: int = 15, warm_up: int = 4) -> float:
+def median_milliseconds(work: Work, least: int, most: int, clock: Callable[[Work], float] = seconds) -> float:
     """Short work is repeated more often, as the host's noise counts for more in it."""
-    times = [seconds(work) for _ in range(warm_up + repeats)]
-    while len(times) < MOST_CALLS and sum(times[warm_up:]) < _LEAST_SECONDS:
-        times.append(seconds(work))
-    return 1e3 * statistics.median(times[warm_up:])
+    times = [clock(work) for _ in range(least)]
+    while len(times) < most and sum(times) < BUDGET:
+        times.append(clock(work))
+    return 1e3 * statistics.median(times)
+
+
+def milliseconds(work: Work, repeats: int = 15, warm_up: int = 4) -> float:
+    for _ in range(warm_up):
+        seconds(work)
+    return median_milliseconds(work, repeats, MOST_CALLS - warm_up)
 
 
 def device_events(work: Work) -> list[tuple[str, float, float]]:

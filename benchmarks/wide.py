@@ -18,7 +18,7 @@ import torch
 
 from .cases import CASES, GRAM, OURS, Case, small_leaves
 from .contenders import CONTENDERS, reserved
-from .measure import Work, peak_bytes, print_table, seconds
+from .measure import BUDGET, Work, median_milliseconds, peak_bytes, print_table, seconds
 from .workers import Worker
 
 LEAVES = (500, 1000, 2000, 5000)
@@ -26,7 +26,6 @@ _YARDSTICK = "clipping and fused AdamW"
 _GROWING = {OURS: CASES["step_"].contenders[OURS], _YARDSTICK: CONTENDERS["adamw"]}
 _GROWTH = {f"growth-{count}": Case(small_leaves(count), _GROWING, shrinks=False) for count in LEAVES}
 _ALL = CASES | _GROWTH
-_BUDGET = 0.1  # seconds of timed steps for each contender, and at least three steps
 
 
 def _build(name: str, contender: str, device: str, size: str) -> Work:
@@ -47,12 +46,10 @@ def measure(name: str, contender: str, device: str, size: str) -> tuple[float, f
     clock = _cpu_seconds if device == "cpu" and torch.get_num_threads() == 1 else seconds
     start = time.perf_counter()
     for i in range(4):  # graphs are captured on the second or third step
-        if i < 1 + (contender == OURS) or time.perf_counter() - start < _BUDGET:
+        if i < 1 + (contender == OURS) or time.perf_counter() - start < BUDGET:
             seconds(work)
-    times: list[float] = []
-    while len(times) < 3 or (sum(times) < _BUDGET and len(times) < 50):
-        times.append(clock(work))
-    return 1e3 * statistics.median(times), peak_bytes(work) / 2**20 if device == "cuda" and name in _GROWTH else 0.0
+    ms = median_milliseconds(work, 3, 50, clock)
+    return ms, peak_bytes(work) / 2**20 if device == "cuda" and name in _GROWTH else 0.0
 
 
 def _cpu_seconds(work: Work) -> float:
