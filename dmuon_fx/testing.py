@@ -25,9 +25,9 @@ def check_transform(
 ) -> None:
     """Take a few steps on seeded gradients, and raise `AssertionError` unless `tx` keeps the contract.
 
-    `update` is pure; `step_` equals it; a None gradient leaves its parameter alone; `vmap` equals a loop; float32 on
-    the current backend is within `tolerance` of float64 on torch operations; and, if `differentiable`, derivatives
-    match finite differences and are finite at zero gradients.
+    `update` is pure; `update_` and `step_` equal it; a None gradient leaves its parameter alone; `vmap` equals a loop;
+    float32 on the current backend is within `tolerance` of float64 on torch operations; and, if `differentiable`,
+    derivatives match finite differences and are finite at zero gradients.
 
     `params` is a small tree, which is only read; the default is two matrices, on the GPU if there is one. `tolerance`
     is a relative L2 error: by default 1e-4, or 3e-2 with a matrixwise stage, since kernels multiply in 16 bits.
@@ -74,6 +74,9 @@ def _check_in_place(tx: Transform, grads: Sequence[PyTree], params: PyTree) -> N
         # Each step starts from the same values, so that one rounding cannot grow.
         updates, new_state = _copy(tx.update(gradient, state, written))
         expected = {"params": apply_updates(written, updates), "state": new_state}
+        overwritten = {"updates": _copy(gradient), "state": _copy(state)}
+        tx.update_(overwritten["updates"], overwritten["state"], written)
+        _compare("update_ equals update", overwritten, {"updates": updates, "state": new_state}, 1e-5)
         tx.step_(gradient, state, written)
         _compare("step_ equals update", {"params": written, "state": state}, expected, 1e-5)
     _compare("step_ leaves the gradients alone", given, grads)

@@ -77,7 +77,13 @@ def step_in_place(tx, grads, state, params):
     return params, state
 
 
-@pytest.mark.parametrize("step", [pure_step, mixed_step, step_in_place])
+def step_through_gradients(tx, grads, state, params):
+    tx.update_(grads, state, params)
+    fx.apply_updates_(params, grads)
+    return params, state
+
+
+@pytest.mark.parametrize("step", [pure_step, mixed_step, step_in_place, step_through_gradients])
 def test_inductor_trains_a_module_as_the_oracle_does_and_compiles_once(device, step):
     model = torch.nn.Linear(6, 4, dtype=torch.float64).to(device)
     params, x = dict(model.named_parameters()), torch.randn(8, 6, dtype=torch.float64).to(device)
@@ -110,6 +116,16 @@ def test_a_plain_step_is_one_operator_that_gives_the_uncompiled_result(target, t
     assert_same(traced(step)(tx, grads, state, params), expected, 1e-6)
     assert sum("dmuon_fx" in name for name in graphs[0]) == 1
     assert not any("mul" in name for name in graphs[0])
+
+
+def test_a_clip_in_place_is_one_operator_that_needs_no_parameters(target, traced, graphs):
+    tx, grads = fx.segment_clip(1.0, segments="all"), random_tree(target.device, dtype=torch.float32)
+    state, scale = tx.init(grads), oracle.clip_coefficient(list(grads.values()), 1.0)
+    expected = {name: g * float(scale) for name, g in grads.items()}
+    traced(lambda grads, state: tx.update_(grads, state))(grads, state)
+    assert_same(grads, expected, 1e-6)
+    assert state["count"] == 1
+    assert sum("dmuon_fx" in name for name in graphs[0]) == 1
 
 
 @pytest.mark.parametrize("step", [pure_step, step_in_place])

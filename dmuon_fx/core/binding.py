@@ -9,6 +9,7 @@ import torch
 from ..kernels.selection import Selection
 from ..sharding import dtensor
 from ..sharding.team import world
+from .overlap import Footprints
 from .plan import Call, Plan
 from .planner import make_plan, with_replicas
 from .recent import Recent
@@ -33,6 +34,7 @@ class Binding:
     """By position, each stage that reads parameters, with the path of one leaf where it does."""
     programs: Recent[Any] = field(default_factory=lambda: Recent(4))
     """What the kernel engine has prepared for this plan."""
+    footprints: Recent[Footprints] = field(default_factory=lambda: Recent(1))
     shards: Shards | None = None
     may_require_grad: bool = True
     """False if the gradients and the state are known not to."""

@@ -24,6 +24,8 @@ def execute(step: Step, engine: Engine) -> None:
         raw, present = shards.agree(
             step.updates, partial(engine.squared_norms, plan.active) if plan.measures_raw else None
         )
+        if step.targets is not None and present is not None:
+            shards.check_missing_everywhere(present)
         verdict = verdict if raw is None else engine.verdict(raw)
     elif plan.measures_raw:
         verdict = engine.verdict()
@@ -63,7 +65,7 @@ def execute(step: Step, engine: Engine) -> None:
     for slots, record in records:
         if slots:
             step.store_all(slots, record)
-    if not step.in_place:
+    if not step.applies:
         for leaf in plan.frozen:
             step.updates[leaf.index] = torch.zeros_like(step.update_of(leaf), dtype=leaf.work_dtype)
     step.add_to(COUNT, 1 if step.finite is None else step.finite)

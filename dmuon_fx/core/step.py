@@ -48,7 +48,14 @@ class Step:
     """Set if the call has DTensors, or other ranks take part."""
     live: Tensor | None = None
     """Bool by leaf, on a rank that lacks some gradient: whether any rank has one, and the step counts."""
+    targets: Sequence[Tensor | None] | None = None
+    """By leaf, the caller's gradients, if a step in place is to leave its updates there and the parameters alone."""
     zeros: dict[tuple[torch.dtype, torch.device], Tensor] = field(default_factory=dict)
+
+    @property
+    def applies(self) -> bool:
+        """Whether it adds its updates to the parameters."""
+        return self.in_place and self.targets is None
 
     def update_of(self, leaf: Leaf) -> Tensor:
         update = self.updates[leaf.index]

@@ -1,4 +1,4 @@
-"""`Transform`: a chain of stages, and the three ways to call it."""
+"""`Transform`: a chain of stages, and the ways to call it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -53,11 +53,16 @@ class Transform:
         return call.update(self.nodes, self.stages, grads, state, params)
 
     @compilable
+    def update_(self, grads: PyTree, state: State, params: PyTree = None) -> None:
+        """`update` in place: writes the updates over `grads`, in their dtypes, and the next state into `state`."""
+        call.in_place(self.nodes, self.stages, grads, state, params, "grads")
+
+    @compilable
     def step_(self, grads: PyTree, state: State, params: PyTree) -> None:
         """Take one step in place: writes `params` and `state`, and leaves `grads` alone."""
         if params is None:
             raise ValueError("step_ writes the parameters, so it needs them. Call tx.step_(grads, state, params).")
-        call.step_(self.nodes, self.stages, grads, state, params)
+        call.in_place(self.nodes, self.stages, grads, state, params, "params")
 
     def explain(self, params: PyTree) -> str:
         """How a step on `params` will run: routing, matrices, passes, kernels and collectives."""

@@ -101,6 +101,11 @@ class Product:
     part_depth: int = 0
     """If set, the tiles cut each sum into parts this long, and `out` has a matrix for each part."""
 
+    @property
+    def padded_addends(self) -> tuple[tuple[float, Plane], ...]:
+        """One compiled kernel takes any number of them, and reads only the real ones."""
+        return (*self.addends, *[(0.0, self.out)] * (MOST_ADDENDS - len(self.addends)))
+
     def target(self, matrix: Any, first_k: Any) -> Any:
         """The matrix of `out` that a tile goes to."""
         if not self.part_depth:

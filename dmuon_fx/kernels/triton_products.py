@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .product import DITHER_STEPS, MOST_ADDENDS, BlockFactor, Launch, Plane, Product, Region, Total
+from .product import DITHER_STEPS, BlockFactor, Launch, Plane, Product, Region, Total
 from .tiling import work_list
 
 _ROW_STEP, _COL_STEP = (tl.constexpr(step) for step in DITHER_STEPS)
@@ -184,7 +184,7 @@ class TritonKernels:
         p = product
         work = torch.from_numpy(work_list(p)).to(self.device)
         rows, cols = p.tile_shape
-        addends = [*p.addends, *[(0.0, p.out)] * (MOST_ADDENDS - len(p.addends))]
+        weights, addends = zip(*p.padded_addends, strict=True)
         layouts = [(plane.rows * plane.cols, plane.cols) for plane in (p.a, p.b, p.out)]
         flags = (len(p.addends), p.out_low is not None, p.low_band, p.out.transposed, p.mirror, p.dither)
         form = (p.a.transposed, p.b.transposed, 32 if p.b_low or rows == 32 else 64)
@@ -195,8 +195,8 @@ class TritonKernels:
             triton_product[(len(work),)](
                 work,
                 *(plane and plane.tensor(arena) for plane in (p.a, p.a_low, p.b, p.b_low, p.out, p.out_low or p.out)),
-                tuple(plane.tensor(arena) for _, plane in addends),
-                tuple(weight for weight, _ in addends),
+                tuple(plane.tensor(arena) for plane in addends),
+                weights,
                 p.factor_tensor(arena),
                 *layouts,
                 p.scale,

@@ -57,7 +57,7 @@ class Store:
         grads, params = (list(map(_grad, layout.in_tree_order)), layout.tree), (layout.leaves, layout.tree)
         nodes, hyper = layout.chain.tx.nodes, layout.chain.hyper(groups)
         with torch.no_grad():
-            call.run_flat(nodes, hyper, grads, (state, layout.state_tree), params, in_place=True)
+            call.run_flat(nodes, hyper, grads, (state, layout.state_tree), params, "params")
 
     def nested(self, groups: Sequence[Group]) -> State:
         layout, state = self._gather(groups)

@@ -1,15 +1,20 @@
 """Copies between tensors that may lie differently among ranks."""
 
-from torch import Tensor
+import math
+from typing import Any
 
 from .dtensor import place_like, spec_of
 
 
-def fill_(target: Tensor, source: Tensor) -> None:
+def fill_(target: Any, source: Any) -> None:
     """`target.copy_(source)`. A plain source for a DTensor is the whole value, the same on every rank."""
     spec = spec_of(target)
-    if spec is not None and spec_of(source) is None:
-        from torch.distributed.tensor import DTensor, Replicate
+    if spec is None or not any(placement.is_partial() for placement in spec.placements):
+        target.copy_(place_like(source, spec))
+        return
+    from torch.distributed.tensor import Replicate
 
-        source = DTensor.from_local(source, spec.mesh, [Replicate()] * spec.mesh.ndim)
-    target.copy_(place_like(source, spec))
+    # Torch does not redistribute to Partial, so each rank takes an equal term of the sum.
+    terms = math.prod(spec.mesh.size(axis) for axis, x in enumerate(spec.placements) if x.is_partial("sum"))
+    whole = source.redistribute(spec.mesh, [Replicate() if x.is_partial() else x for x in spec.placements])
+    target.to_local().copy_(whole.to_local() / terms)

@@ -68,7 +68,7 @@ def assert_replicas_identical(tree):
 
 
 def assert_steps_match(tx, whole, params, tolerance=1e-8, steps=2, single=None, grads_of=torch.randn_like):
-    """`update` and `step_` on `params` both follow `single`, by default `tx`, on the `whole` tensors."""
+    """`update`, `update_` and `step_` on `params` all follow `single`, by default `tx`, on the `whole` tensors."""
     single = single or tx
     expected_state, pure_state, state, pure = single.init(whole), tx.init(params), tx.init(params), params
     params = {path: shard_like(whole[path], param) for path, param in params.items()}
@@ -77,6 +77,10 @@ def assert_steps_match(tx, whole, params, tolerance=1e-8, steps=2, single=None, 
         grads = {path: shard_like(grad, params[path]) for path, grad in whole_grads.items()}
         expected, expected_state = single.update(whole_grads, expected_state, whole)
         updates, pure_state = tx.update(grads, pure_state, pure)
+        overwritten, own_state = optree.tree_map(lambda x: x.detach().clone(), (grads, state))
+        tx.update_(overwritten, own_state, params)
+        rounded = {path: x.to(grads[path].dtype) for path, x in expected.items()}
+        assert_matches([overwritten, own_state], [rounded, expected_state], tolerance)
         tx.step_(grads, state, params)
         whole, pure = fx.apply_updates(whole, expected), fx.apply_updates(pure, updates)
         assert_matches(updates, expected, tolerance)

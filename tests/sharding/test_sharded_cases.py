@@ -155,6 +155,42 @@ def test_gradients_and_updates_with_other_placements_are_redistributed(device):
     assert_matches(params, {path: 2 * value for path, value in whole.items()})
 
 
+@on_ranks(2, 3, gpu=(2,))
+def test_gradients_that_are_written_over_keep_their_placements(device):
+    mesh, tx, whole = mesh_of(device), recipe(), randn(SHAPES | {"mean": (4, 3), "gain": (5,)}, device)
+    params = by_rows(whole, device) | {path: shard(whole[path], mesh, Replicate()) for path in ("mean", "gain")}
+    grads = {
+        "mean": DTensor.from_local(whole["mean"].clone(), mesh, [Partial("avg")]),
+        "gain": DTensor.from_local(whole["gain"] / mesh.size(), mesh, [Partial()]),
+        **{path: shard(whole[path], mesh, Shard(0)) for path in SHAPES},
+    }
+    if device == "cpu":  # gloo cannot gather a GPU's tensors
+        grads["w"], grads["bias"] = shard(whole["w"], mesh, Shard(1)), shard(whole["bias"], mesh, Replicate())
+        grads["v"] = DTensor.from_local(whole["v"] / mesh.size(), mesh, [Partial()])
+    placements = {path: grad.placements for path, grad in grads.items()}
+    tx.update_(grads, tx.init(params), params)
+    assert {path: grad.placements for path, grad in grads.items()} == placements
+    summed = {path: grad.redistribute(mesh, params[path].placements) for path, grad in grads.items() if path in SHAPES}
+    summed |= {"mean": grads["mean"].to_local(), "gain": grads["gain"].to_local() * mesh.size()}
+    assert_matches(summed, tx.update(whole, tx.init(whole), whole)[0])
+
+
+@on_ranks(2)
+def test_a_rank_that_alone_lacks_a_gradient_to_write_over_says_so(device):
+    tx, whole = fx.segment_clip(1.0, segments="all"), randn(SHAPES, device)
+    params, grads = by_rows(whole, device), by_rows(whole, device) | {"v": None}
+    tx.update_(grads, state := tx.init(params), params)
+    expected = tx.update(whole | {"v": None}, tx.init(whole), whole)[0]
+    assert_matches(grads, expected)
+    if dist.get_rank():
+        tx.update_(by_rows(whole, device), state, params)
+    else:
+        with pytest.raises(ValueError, match="'v' is None on this rank but not on all"):
+            tx.update_(grads, state, params)
+    assert_matches(grads, expected)
+    assert state["count"] == 1 + dist.get_rank()
+
+
 @pytest.mark.parametrize("placement", [Replicate(), Partial()], ids=str)
 @on_ranks(2)
 def test_a_rank_without_a_replicated_gradient_does_not_wait_for_its_device_after_the_first_step(device, placement):

@@ -5,6 +5,7 @@ At run time the operator takes the ordinary step, kernels included, so the compi
 
 import hashlib
 from collections.abc import Callable
+from functools import partial
 from inspect import unwrap
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from .. import call
+from ..call import Written
 from ..modes import carries_derivative, is_traced, is_transformed
 from ..state import State
 from ..transform import Transform
@@ -34,22 +36,26 @@ class _Layout(NamedTuple):
 
 
 class _Recorded:
-    """All of a call but its tensors, which `splitter` takes in the order state, parameters, gradients, chain."""
+    """All of a call but its tensors, which `splitter` takes in the order state, written tree, other tree, chain."""
 
-    def __init__(self, splitter: Splitter, transform: Transform, grads: PyTree, state: State, params: PyTree) -> None:
-        trees = [flatten(tree) for tree in (state, params, grads)]
-        self._specs, self._types, self._has_params = [spec for _, spec in trees], splitter.types, params is not None
-        parts = [*(leaves for leaves, _ in trees), call.hyper_of(transform.stages), transform.nodes]
-        blueprints = list(map(splitter.split, parts))
+    def __init__(self, splitter: Splitter, transform: Transform, trees: dict[str, PyTree], written: Written) -> None:
+        order = ("state", "grads", "params") if written == "grads" else ("state", "params", "grads")
+        flat = {name: flatten(trees[name]) for name in order}
+        self._written, self._types = written, splitter.types
         # A step writes into the lists of leaves, so those must not fold.
-        self._parts = [*blueprints[:3], *(fold(x, splitter.types) for x in blueprints[3:])]
+        self._trees = {name: (splitter.split(leaves), spec) for name, (leaves, spec) in flat.items()}
+        self._chain = [
+            fold(splitter.split(x), splitter.types) for x in (transform.nodes, call.hyper_of(transform.stages))
+        ]
+        self._has_params = trees["params"] is not None
 
-    def run(self, tensors: list[Tensor], in_place: bool) -> list[Tensor]:
+    def run(self, tensors: list[Tensor]) -> list[Tensor]:
         """The updates, then the state."""
-        *leaves, hyper, nodes = (join(part, self._types, tensors) for part in self._parts)
-        state, params, grads = zip(leaves, self._specs, strict=True)
+        nodes, hyper = (join(part, self._types, tensors) for part in self._chain)
+        trees = {name: (join(leaves, self._types, tensors), spec) for name, (leaves, spec) in self._trees.items()}
+        grads, state, params = trees["grads"], trees["state"], trees["params"] if self._has_params else None
         with torch.no_grad():
-            call.run_flat(nodes, hyper, grads, state, params if self._has_params else None, in_place)
+            call.run_flat(nodes, hyper, grads, state, params, self._written)
         return [x for x in grads[0] + state[0] if x is not None]
 
 
@@ -65,7 +71,12 @@ def as_operator(fn: Callable[..., Any]) -> Callable[..., Any]:
     """What to record for `fn`: an operator where one can stand for it, or else its own operations."""
     if not is_traced() or is_transformed():
         return fn
-    return {unwrap(Transform.update): _record_update, unwrap(Transform.step_): _record_step}.get(fn, fn)
+    recorders: dict[Any, Callable[..., Any]] = {
+        unwrap(Transform.update): _record_update,
+        unwrap(Transform.update_): partial(_record_in_place, "grads"),
+        unwrap(Transform.step_): partial(_record_in_place, "params"),
+    }
+    return recorders.get(fn, fn)
 
 
 def _record_update(self: Transform, grads: PyTree, state: State, params: PyTree = None) -> tuple[PyTree, State]:
@@ -75,7 +86,7 @@ def _record_update(self: Transform, grads: PyTree, state: State, params: PyTree 
     layouts = [_layout(grad, work_dtype(param_of.get(path, grad).dtype)) for path, grad in _by_path(grads).items()] + [
         _layout(value, value.dtype) for value in flatten(state)[0] if isinstance(value, Tensor)
     ]
-    key, tensors = _register(layouts, self, grads, state, params)
+    key, tensors = _register(layouts, self, {"grads": grads, "state": state, "params": params}, None)
     results = iter(torch.ops.dmuon_fx.update(key, [tensor.detach() for tensor in tensors]))
     leaves, tree = flatten((grads, state))
     return tree.unflatten(next(results) if isinstance(leaf, Tensor) else leaf for leaf in leaves)  # type: ignore[return-value]
@@ -84,7 +95,7 @@ def _record_update(self: Transform, grads: PyTree, state: State, params: PyTree 
 @torch.library.impl("dmuon_fx::update", "default")
 def _update(key: str, tensors: list[Tensor]) -> list[Tensor]:
     step, layouts = _steps[key]
-    results = step.run(tensors, in_place=False)
+    results = step.run(tensors)
     # The compiler owns each result's memory and relies on its layout, but a step may hand back an argument.
     taken = set(map(Tensor.data_ptr, tensors))
     for i, (result, layout) in enumerate(zip(results, layouts, strict=True)):
@@ -103,18 +114,18 @@ def _(key: str, tensors: list[Tensor]) -> list[Tensor]:
     return [layout.empty() for layout in _steps[key][1]]
 
 
-def _record_step(self: Transform, grads: PyTree, state: State, params: PyTree) -> None:
-    if params is None:
+def _record_in_place(written: Written, self: Transform, grads: PyTree, state: State, params: PyTree = None) -> None:
+    if params is None and written == "params":
         return self.step_(grads, state, params)  # which refuses
-    key, tensors = _register([], self, grads, state, params)
-    written = len(_tensors((state, params)))
+    key, tensors = _register([], self, {"grads": grads, "state": state, "params": params}, written)
+    count = len(_tensors((state, grads if written == "grads" else params)))
     with torch.no_grad():
-        torch.ops.dmuon_fx.step_(key, tensors[:written], tensors[written:])
+        torch.ops.dmuon_fx.step_(key, tensors[:count], tensors[count:])
 
 
 @torch.library.impl("dmuon_fx::step_", "default")
 def _step(key: str, written: list[Tensor], read: list[Tensor]) -> None:
-    _steps[key][0].run(written + read, in_place=True)
+    _steps[key][0].run(written + read)
 
 
 @torch.library.register_fake("dmuon_fx::step_")

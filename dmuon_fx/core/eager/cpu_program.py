@@ -57,11 +57,11 @@ class CpuProgram(Program):
         recipe, members = self._recipe, self.members
         arena = torch.empty(self.scratch, dtype=torch.uint8, device=CPU)
         floats = torch.tensor([x if isinstance(x, float) else 0.0 for x in numbers], dtype=torch.float32, device=CPU)
-        tensors = [x if isinstance(x, Tensor) else own for x, own in zip(numbers, floats.unbind(), strict=True)]
-        tensors += chain(*[used.take(pools[pool]) for pool, used in recipe.pools])
+        given = [x if isinstance(x, Tensor) else own for x, own in zip(numbers, floats.unbind(), strict=True)]
+        tensors: Iterable[Tensor] = chain(given, *[used.take(pools[pool]) for pool, used in recipe.pools])
         if members.shape:
             tensors = list(map(members.stacked, tensors))
-        addresses = np.array([0, arena.data_ptr(), *map(Tensor.data_ptr, tensors)])
+        addresses = np.fromiter(chain((0, arena.data_ptr()), map(Tensor.data_ptr, tensors)), np.int64)
         if not addresses[FIRST_OPERAND:].all():
             raise RuntimeError("a gradient, parameter or state tensor has no memory: its storage was freed.")
         tables = (addresses.take(recipe.bases) + recipe.offsets)[None]

@@ -87,7 +87,7 @@ class EagerEngine:
         state = {first: joined(step.state, slots) for first, slots in moments.items()}
         for first, slots in counters.items():
             state[first] = torch.cat([step.state[i].expand(size) for i, size in zip(slots, bundle.sizes, strict=True)])
-        index, applies = run.leaf.index, run.final and step.in_place
+        index, applies = run.leaf.index, run.final and step.applies
         reads = applies or (step.params is not None and any(use.reads_param for use in run.before))
         params = {index: joined(step.params or (), bundle.indices)} if reads else step.params
         whole: Any = {"updates": {index: joined(step.updates, bundle.indices)}, "state": state, "params": params}
@@ -140,7 +140,7 @@ class EagerEngine:
         """Takes the matrixwise stage's result to the end of the run."""
         step, index = self.step, run.leaf.index
         update = self._apply_rules(run.after, run.leaf, update)
-        if run.final and step.in_place:
+        if run.final and step.applies:
             assert step.params is not None
             step.wrote = True
             step.params[index].add_(step.gate(update, leaf=index))

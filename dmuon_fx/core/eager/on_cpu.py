@@ -39,7 +39,7 @@ class CpuEngine(EagerEngine):
     def __init__(self, step: Step, programs: Recent[Any]) -> None:
         super().__init__(step)
         self._members, self._limit, self._gradients = Members.of(step), current_workspace_limit(), list(step.updates)
-        setting = (self._members, self._limit, torch.get_num_threads(), step.in_place)
+        setting = (self._members, self._limit, torch.get_num_threads(), step.in_place, step.applies)
         self._prepared: ByPart = programs.get(setting, ByPart)
 
     def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:

@@ -103,7 +103,7 @@ class ExchangePrograms:
             rows.append(row := Row.flat(numel))
             lowerings[leaf].finish(row, start, row.receive(target.address(BUFFER, 0, 2 * offset)))
         for lowering in completed:
-            if not lowering.applies:  # an empty shard has no row, but has an update
+            if lowering.allocates:  # an empty shard has no row, but has an update
                 lowering.new_update(0)
         at_home = [x.job(slab) for x in completed if x.run.matrix for slab in x.run.matrix.slabs]
         target.program.add_rows(rows, Lane(add_jobs(target.program, at_home, limit)) if at_home else LAST)

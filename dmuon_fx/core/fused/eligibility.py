@@ -48,14 +48,21 @@ def shared_order(step: Step, run: Run) -> Order | None:
     tensors = [step.state[slot] for use in uses for slot in use.slots.values()]
     if step.params is not None:
         tensors.append(step.params[run.leaf.index])
-    order = memory_order(tensors[0]) if tensors else tuple(range(update.ndim))
-    if any(x.dtype == torch.float64 for x in (update, *tensors)) or not all(is_dense(x, order) for x in tensors):
+    if any(x.dtype == torch.float64 for x in (update, *tensors)):
         return None
-    if order == tuple(range(update.ndim)):
+    order = memory_order((*tensors, update)[0])
+    if all(is_dense(x, order) for x in tensors or [update]) and _can_walk(run, order):
         return order
+    return None if tensors else tuple(range(update.ndim))  # an update alone can be copied into any order
+
+
+def _can_walk(run: Run, order: Order) -> bool:
+    uses, shape = run.before + run.after, run.leaf.local_shape
+    if order == tuple(range(len(shape))):
+        return True
     # Another order within each row, as in channels_last, only permutes a matrix's columns, and its polar factor's too.
     slabs = run.matrix.slabs if run.matrix else ()
-    whole_rows = not run.travels and all(slab.cols == update.shape[1:].numel() for slab in slabs)
-    whole_rows = whole_rows and all(use.lines.count == len(update) for use in uses if use.lines)
+    whole_rows = not run.travels and all(slab.cols == shape[1:].numel() for slab in slabs)
+    whole_rows = whole_rows and all(use.lines.count == shape[0] for use in uses if use.lines)
     uncut = not run.matrix and all(len(use.parts) == 1 and not use.lines for use in uses)
-    return order if uncut or (order[0] == 0 and whole_rows) else None
+    return uncut or (order[0] == 0 and whole_rows)

@@ -30,7 +30,7 @@ class FusedEngine:
     def __init__(self, step: Step, kernels: Kernels, programs: Recent[Any]) -> None:
         self.step, self.kernels = step, kernels
         self._limit = current_workspace_limit()
-        self._prepared: ByPart = programs.get((kernels, step.in_place, self._limit), ByPart)
+        self._prepared: ByPart = programs.get((kernels, step.in_place, step.applies, self._limit), ByPart)
 
     def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
         form = leaves is self.step.plan.active or forms(map(self.step.update_of, leaves))

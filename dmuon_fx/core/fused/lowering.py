@@ -25,12 +25,15 @@ class Lowering:
 
     def __init__(self, target: Target, step: Step, run: Run, order: Order) -> None:
         self.target, self.step, self.run, self.order = target, step, run, order
-        self.applies = run.final and step.in_place
         self.result_dtype = torch.float16 if run.narrow else torch.float32
         self.index, self.shape = run.leaf.index, run.leaf.local_shape
         self.row_size = self.shape[1:].numel()
-        if not is_dense(step.update_of(run.leaf), order):
+        update = step.update_of(run.leaf)
+        if not (dense := is_dense(update, order)):
             target.relay(self.index, order)
+        self._applies = run.final and step.applies
+        self._overwrites = run.final and dense and step.targets is not None and update is step.targets[self.index]
+        self.allocates = not (self._applies or self._overwrites)
 
     def flat_rows(self) -> Iterator[Row]:
         uses = self.run.before + self.run.after
@@ -75,9 +78,11 @@ class Lowering:
         value = self._apply_rules(row, self.run.after, offset, value)
         if self.run.final:
             value = self._gated(row, value, "0.0")
-        if self.applies:
+        if self._applies:
             total = f"{self._load(row, PARAM, self.index, offset)} + {value}"
             row.store(self._at(PARAM, self.index, offset), self.run.leaf.dtype, total)
+        elif self._overwrites:
+            row.store(self._at(UPDATE, self.index, offset), self._tensor(UPDATE, self.index).dtype, value)
         else:
             row.store(self.new_update(offset), self.result_dtype, value)
 

@@ -57,6 +57,7 @@ class StepProgram:
         self.program = Program(kernels, len(names))
         self._outputs = outputs or Outputs(kernels.device)
         self._scales: dict[int, int] = {}
+        self._written_roles = (PARAM if step.applies else UPDATE, STATE)
         self.relaid: dict[int, Order] = {}
 
     def keywords(self, step: Step) -> dict[int, Mapping[str, Scalar]]:
@@ -104,7 +105,7 @@ class StepProgram:
 
     @cached_property
     def _written(self) -> list[tuple[int, Selection]]:
-        return [(role, used) for role in (PARAM, STATE) if (used := self.program.used(role)).positions]
+        return [(role, used) for role in self._written_roles if (used := self.program.used(role)).positions]
 
 
 def deliver(outputs: Outputs, allocations: Sequence[Tensor], step: Step) -> None:

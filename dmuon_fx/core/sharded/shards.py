@@ -79,6 +79,15 @@ class Shards:
             squares = self.total(measure()) if measure else squares
         return squares if measure else None, totals[1] > 0 if self.missing else None
 
+    def check_missing_everywhere(self, present: Tensor) -> None:
+        """Where another rank has a gradient, this one has an update, and needs a tensor to write it over."""
+        elsewhere = present.tolist()
+        for leaf in (leaf for leaf in self.missing if elsewhere[leaf.index]):
+            raise ValueError(
+                f"grads leaf {leaf.path!r} is None on this rank but not on all, so update_ has nowhere to write its "
+                "update. Pass zeros where there is no gradient, or call tx.update."
+            )
+
     def _ballot(self, votes: list[int | None]) -> Tensor:
         powers = [[0 if vote is None else vote**power for vote in votes] for power in range(3)]
         return self._table([self._present, *powers])

@@ -26,10 +26,14 @@ class Ending(NamedTuple):
     @classmethod
     def of(cls, patch: Patch, strip: Strip, options: Options, scale: Any) -> "Ending":
         low, high = boxes_to_store(patch, strip, options)
-        on_diagonal = ((options.shift != 0) | (options.a_low_weight != 0)) & (strip.row < patch.col + strip.width)
+        on_diagonal = ((options.shift != 0) | (options.a_low_weight != 0)) & _reaches_diagonal(patch, strip)
         by_position = on_diagonal | (options.dither != 0)
         lows = low.plain | low.transposed
         return cls(*map(pinned, (scale, high.parcels(), high.symmetric, lows, low.parcels(), by_position)))
+
+
+def _reaches_diagonal(patch: Patch, strip: Strip) -> Any:
+    return strip.row < patch.col + strip.width
 
 
 @cute.jit
@@ -86,7 +90,7 @@ def finish(
     if ending.by_position != 0:
         i, j = first_of_thread()
         upper, lower, row = options.shift, options.shift, strip.row * BOX + i
-        if (options.a_low_weight != 0) & (strip.row < patch.col + strip.width):
+        if (options.a_low_weight != 0) & _reaches_diagonal(patch, strip):
             upper += options.a_low_weight * a_low[patch.matrix, row, row].to(Float32)
             lower += options.a_low_weight * a_low[patch.matrix, row + 8, row + 8].to(Float32)
         for n in range_constexpr(WIDEST):

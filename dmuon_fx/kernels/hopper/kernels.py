@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..patches import BOX, CLUSTER, Patch, work_table
-from ..product import MOST_ADDENDS, TILE, BlockFactor, Launch, Product
+from ..product import TILE, BlockFactor, Launch, Product
 from ..triton_products import TritonKernels
 from .block_factor import HopperBlockFactor
 from .compiled import compiled
@@ -35,7 +35,7 @@ class HopperKernels(TritonKernels):
         transposed_operands = p.a.transposed + p.b.transposed
         assert p.b.transposed >= p.a.transposed and Form(split, transposed_operands, widest) in FORMS
         work, kernel = torch.from_numpy(table).to(self.device), compiled(HopperProduct())
-        weights, addends = zip(*p.addends, *[(0.0, p.out)] * (MOST_ADDENDS - len(p.addends)), strict=True)
+        weights, addends = zip(*p.padded_addends, strict=True)
         planes = (p.a, p.a_low or p.a, p.b, p.b_low or p.b, p.out, p.out_low or p.out, *addends)
         options = Options(
             p.scale,
