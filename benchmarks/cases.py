@@ -61,6 +61,10 @@ def _on_gradients(tx: fx.Transform, params: Params) -> Work:
     return partial(tx.update, grads_of(params), tx.init(params))
 
 
+def _over_gradients(tx: fx.Transform, params: Params) -> Work:
+    return partial(tx.update_, grads_of(params), tx.init(params))
+
+
 def _by_shape(orthogonalize: Orthogonalize, params: Params) -> Work:
     alike: dict[torch.Size, list[Tensor]] = {}
     for g in grads_of(params).values():
@@ -161,7 +165,9 @@ def _alone(tx: fx.Transform, ours: Callable[..., Work], others: dict[str, Conten
 _GPT = WORKLOADS["gpt2-124m"]
 _MATRICES = {name: shape for name, shape in _GPT.items() if name.endswith("proj.weight")}
 _MLP = mlp(784, 512, 512, 10)
-_CLIP = _alone(fx.segment_clip(1.0), _on_gradients, {"clip_grad_norm_": peers.clip})
+_BFLOAT16 = partial(parameters, dtype=torch.bfloat16)
+_CLIP = _alone(fx.segment_clip(1.0), _over_gradients, {"clip_grad_norm_": peers.clip})
+_PURE_CLIP = _alone(fx.segment_clip(1.0), _on_gradients, {"clip_grad_norm_": peers.clip})
 _ADAMW = _alone(fx.adamw_update(LR, weight_decay=WEIGHT_DECAY), in_place, {"fused AdamW": peers.adamw})
 
 CASES = {
@@ -175,6 +181,10 @@ CASES = {
     "muon_update": Case(_MATRICES, _alone(fx.muon_update(LR, weight_decay=WEIGHT_DECAY), in_place, _MUONS)),
     "adamw_update": Case(_GPT, _ADAMW, muon_on_kernels=False),
     "segment_clip": Case(_GPT, _CLIP, muon_on_kernels=False),
+    "segment_clip-pure": Case(_GPT, _PURE_CLIP, muon_on_kernels=False),
+    "segment_clip-bf16": Case(_GPT, _CLIP, muon_on_kernels=False, make=_BFLOAT16),
+    "segment_clip-channels_last": Case(resnet50(), _CLIP, muon_on_kernels=False, make=_channels_last),
+    "segment_clip-mlp": Case(_MLP, _CLIP, muon_on_kernels=False, shrinks=False),
     "vmap-ensemble": Case(_MLP, _functional(_ensemble)),
     "meta-gradient": Case(_MLP, _functional(_meta_gradient), muon_on_kernels=False),
     "compiled-training": Case(_MLP, _functional(_compiled, OURS, "bf16 loop")),
@@ -189,7 +199,7 @@ CASES = {
     "200-shapes": whole({f"{i}.weight": (128 + 32 * (i // 10), 200 + 136 * (i % 10)) for i in range(200)}),
     "1001x3003": whole(repeated({"weight": (1001, 3003)}, 8)),
     "8192x28672": whole({"weight": (8192, 28672)}),
-    "bf16": whole(_GPT, make=partial(parameters, dtype=torch.bfloat16)),
+    "bf16": whole(_GPT, make=_BFLOAT16),
     "unaligned": whole(_GPT, make=_unaligned),
     "one-1024x1024": whole({"weight": (1024, 1024)}),
     "64x65536": whole(repeated({"weight": (64, 65536)}, 4)),
