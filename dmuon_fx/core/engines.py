@@ -20,6 +20,7 @@ from .trace import in_plain_torch
 
 if TYPE_CHECKING:
     from ..kernels.product import Kernels
+    from .eager.on_cpu import CpuEngine
     from .fused.engine import FusedEngine
 
 _FASTEST_FIRST = ("cute", "triton")
@@ -32,9 +33,7 @@ def engine_for(step: Step, programs: Recent[Any]) -> Engine:
     if not ((kernels or uses_llvm(plan.device)) and plan.on_one_device and (step.plain or _is_ensemble(step))):
         return EagerEngine(step)
     if kernels is None:
-        from .eager.on_cpu import CpuEngine
-
-        return CpuEngine(step, programs)
+        return _cpu_engine()(step, programs)
     if step.plain:
         return _fused_engine()(step, kernels, programs)
     from .fused.ensemble import EnsembleEngine, suits_ensemble
@@ -59,6 +58,13 @@ def _fused_engine() -> "type[FusedEngine]":
     from .fused.engine import FusedEngine
 
     return FusedEngine
+
+
+@cache
+def _cpu_engine() -> "type[CpuEngine]":
+    from .eager.on_cpu import CpuEngine
+
+    return CpuEngine
 
 
 def kernels_for(device: torch.device) -> "Kernels | None":

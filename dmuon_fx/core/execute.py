@@ -68,6 +68,8 @@ def execute(step: Step, engine: Engine) -> None:
     if not step.applies:
         for leaf in plan.frozen:
             step.updates[leaf.index] = torch.zeros_like(step.update_of(leaf), dtype=leaf.work_dtype)
-    step.add_to(COUNT, 1 if step.finite is None else step.finite)
-    if step.finite is not None:
+    if step.finite is None or step.known_finite:
+        step.add_to(COUNT, 1)
+    else:
+        step.add_to(COUNT, step.finite)
         step.add_to(SKIPPED, ~step.finite)

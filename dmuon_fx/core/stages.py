@@ -90,7 +90,7 @@ class Normwise(Stage):
     def checked(self, scales: object, norms: Tensor) -> Tensor:
         if not isinstance(scales, Tensor) or scales.shape not in ((), norms.shape):
             raise ValueError(f"normwise stage {self.name!r} must return a tensor with a scale for each of its norms.")
-        return scales.expand(norms.shape)
+        return scales if scales.ndim else scales.expand(norms.shape)
 
 
 @dataclass(frozen=True, kw_only=True)

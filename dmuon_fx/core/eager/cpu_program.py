@@ -56,13 +56,12 @@ class CpuProgram(Program):
     ) -> Tensor:
         recipe, members = self._recipe, self.members
         arena = torch.empty(self.scratch, dtype=torch.uint8, device=CPU)
-        floats = torch.tensor([x if isinstance(x, float) else 0.0 for x in numbers], dtype=torch.float32, device=CPU)
-        given = [x if isinstance(x, Tensor) else own for x, own in zip(numbers, floats.unbind(), strict=True)]
+        given = _as_tensors(numbers) if numbers else ()
         tensors: Iterable[Tensor] = chain(given, *[used.take(pools[pool]) for pool, used in recipe.pools])
         if members.shape:
             tensors = list(map(members.stacked, tensors))
         addresses = np.fromiter(chain((0, arena.data_ptr()), map(Tensor.data_ptr, tensors)), np.int64)
-        if not addresses[FIRST_OPERAND:].all():
+        if np.count_nonzero(addresses[FIRST_OPERAND:]) < len(addresses) - FIRST_OPERAND:
             raise RuntimeError("a gradient, parameter or state tensor has no memory: its storage was freed.")
         tables = (addresses.take(recipe.bases) + recipe.offsets)[None]
         if members.shape:
@@ -73,3 +72,8 @@ class CpuProgram(Program):
         for launch in self.launches:
             launch(tables, arena.data_ptr())
         return arena
+
+
+def _as_tensors(numbers: Sequence[Tensor | float]) -> list[Tensor]:
+    floats = torch.tensor([x if isinstance(x, float) else 0.0 for x in numbers], dtype=torch.float32, device=CPU)
+    return [x if isinstance(x, Tensor) else own for x, own in zip(numbers, floats.unbind(), strict=True)]
