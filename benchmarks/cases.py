@@ -167,7 +167,7 @@ _MATRICES = {name: shape for name, shape in _GPT.items() if name.endswith("proj.
 _MLP = mlp(784, 512, 512, 10)
 _BFLOAT16 = partial(parameters, dtype=torch.bfloat16)
 _CLIP = _alone(fx.segment_clip(1.0), _over_gradients, {"clip_grad_norm_": peers.clip})
-_PURE_CLIP = _alone(fx.segment_clip(1.0), _on_gradients, {"clip_grad_norm_": peers.clip})
+_PURE_CLIP = _alone(fx.segment_clip(1.0), _on_gradients, {"foreach clip": peers.pure_clip})
 _ADAMW = _alone(fx.adamw_update(LR, weight_decay=WEIGHT_DECAY), in_place, {"fused AdamW": peers.adamw})
 
 CASES = {

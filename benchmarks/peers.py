@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils import clip_grad_norm_
+from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 import dmuon_fx as fx
 
@@ -28,8 +28,22 @@ def labelled(params: Params, label: str) -> Params:
 
 
 def clip(params: Params) -> Work:
-    segments = [[*segment.values()] for label in ("muon", "adamw") if (segment := labelled(params, label))]
+    segments = _segments(params)
     return lambda: [clip_grad_norm_(segment, 1.0, foreach=True) for segment in segments]
+
+
+def pure_clip(params: Params) -> Work:
+    """The operations of `clip_grad_norm_`, into new tensors."""
+
+    def clipped(grads: list[Tensor]) -> Any:
+        return torch._foreach_mul(grads, (1.0 / (get_total_norm(grads, foreach=True) + 1e-6)).clamp(max=1.0))
+
+    segments = list(map(_grads, _segments(params)))
+    return lambda: list(map(clipped, segments))
+
+
+def _segments(params: Params) -> list[list[Tensor]]:
+    return [[*segment.values()] for label in ("muon", "adamw") if (segment := labelled(params, label))]
 
 
 def adamw(params: Params) -> Work:

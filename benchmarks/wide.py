@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +26,16 @@ _YARDSTICK = "clipping and fused AdamW"
 _GROWING = {OURS: CASES["step_"].contenders[OURS], _YARDSTICK: CONTENDERS["adamw"]}
 _GROWTH = {f"growth-{count}": Case(small_leaves(count), _GROWING, shrinks=False) for count in LEAVES}
 _ALL = CASES | _GROWTH
+_BEYOND_CACHES = 256 << 20  # bytes
+
+
+class Figures(NamedTuple):
+    """Only the growth cases have more than `ms`."""
+
+    ms: float = math.nan
+    cold_ms: float = math.nan
+    """With the host's caches full of other data, as a backward pass leaves them."""
+    scratch_mib: float = 0.0
 
 
 def _build(name: str, contender: str, device: str, size: str) -> Work:
@@ -40,8 +50,7 @@ def warm_up(name: str, contender: str, device: str, size: str) -> float:
     return reserved()
 
 
-def measure(name: str, contender: str, device: str, size: str) -> tuple[float, float]:
-    """Milliseconds, and on a GPU the peak scratch in MiB."""
+def measure(name: str, contender: str, device: str, size: str) -> Figures:
     work = _build(name, contender, device, size)
     clock = _cpu_seconds if device == "cpu" and torch.get_num_threads() == 1 else seconds
     start = time.perf_counter()
@@ -49,7 +58,15 @@ def measure(name: str, contender: str, device: str, size: str) -> tuple[float, f
         if i < 1 + (contender == OURS) or time.perf_counter() - start < BUDGET:
             seconds(work)
     ms = median_milliseconds(work, 3, 50, clock)
-    return ms, peak_bytes(work) / 2**20 if device == "cuda" and name in _GROWTH else 0.0
+    if name not in _GROWTH:
+        return Figures(ms)
+    other_data = torch.zeros(1 if size == "tiny" else _BEYOND_CACHES, dtype=torch.uint8)
+
+    def cold(work: Work) -> float:
+        other_data.add_(1)
+        return clock(work)
+
+    return Figures(ms, median_milliseconds(work, 15, 15, cold), peak_bytes(work) / 2**20 if device == "cuda" else 0.0)
 
 
 def _cpu_seconds(work: Work) -> float:
@@ -93,7 +110,7 @@ def contenders_of(name: str, device: str) -> list[str]:
     return [x for x in _ALL[name].contenders if x != skipped]
 
 
-def run(args: argparse.Namespace, names: list[str]) -> dict[tuple[str, str], tuple[float, float]]:
+def run(args: argparse.Namespace, names: list[str]) -> dict[tuple[str, str], Figures]:
     pairs = [(name, contender) for name in names for contender in contenders_of(name, args.device)]
     # A process compiles quack's kernels once for all its cases, so few processes get those, and they start first.
     gram = [pair for pair in pairs if pair[1] == GRAM]
@@ -109,7 +126,7 @@ def run(args: argparse.Namespace, names: list[str]) -> dict[tuple[str, str], tup
     for pair in filter(owners.__contains__, pairs):
         if result := owners[pair].run(measure, *pair):
             results[pair] = result
-            print(*pair, f"{result[0]:.2f} ms", sep=" | ", file=sys.stderr)
+            print(*pair, f"{result.ms:.2f} ms", sep=" | ", file=sys.stderr)
         if args.device == "cuda":
             owners[pair].run(_release, *pair)
     for lane in lanes:
@@ -129,9 +146,9 @@ def _row(name: str, device: str, times: dict[tuple[str, str], float]) -> list[An
     return [name, ours or "failed", best, ms, ranked[0][0] / ours if ours and ranked else "", ", ".join(notes)]
 
 
-def report(names: list[str], device: str, results: dict[tuple[str, str], tuple[float, float]]) -> None:
+def report(names: list[str], device: str, results: dict[tuple[str, str], Figures]) -> None:
     cases: dict[str, Case] = {name: CASES[name] for name in names if name in CASES}
-    rows = [_row(name, device, {pair: ms for pair, (ms, _) in results.items()}) for name in cases]
+    rows = [_row(name, device, {pair: x.ms for pair, x in results.items()}) for name in cases]
     if ratios := [row[4] for row in rows if row[4] and cases[row[0]].muon_on_kernels]:
         rows.append(["geometric mean of the plain Muon cases", "", "", "", statistics.geometric_mean(ratios), ""])
     if rows:
@@ -142,9 +159,10 @@ def report(names: list[str], device: str, results: dict[tuple[str, str], tuple[f
         print()
         rows = []
         for count, name in growth:
-            (ms, scratch), (other_ms, _) = results[name, OURS], results.get((name, _YARDSTICK), (math.nan, 0))
-            rows.append([count, ms, 1e3 * ms / count, scratch or "", 1e3 * other_ms / count])
-        print_table(["leaves", "ms", "µs a leaf", "peak scratch, MiB", f"{_YARDSTICK}, µs a leaf"], rows)
+            ours, other = results[name, OURS], results.get((name, _YARDSTICK), Figures())
+            times = (ours.ms, ours.cold_ms, other.ms, other.cold_ms)
+            rows.append([count, *(1e3 * ms / count for ms in times), ours.scratch_mib or ""])
+        print_table(["leaves", "µs a leaf", "from cold caches", _YARDSTICK, "from cold caches", "scratch, MiB"], rows)
 
 
 def main() -> None:

@@ -58,6 +58,17 @@ def test_a_peer_takes_the_step_that_ours_does(peer):
     assert max(oracle.error(moves[1][name], moves[0][name]) for name in shapes) < 0.1
 
 
+def test_both_clipping_peers_clip_as_ours_does():
+    params, tx = workloads.parameters(workloads.mlp(200, 100, 50, 10), "cpu"), fx.segment_clip(1.0)
+    grads = {name: p.grad for name, p in params.items()}
+    expected, _ = tx.update(grads, tx.init(params))
+    assert oracle.error(expected["0.weight"], grads["0.weight"]) > 0.5
+    matrices, _ = peers.pure_clip(params)()
+    torch.testing.assert_close(list(matrices), [expected[name] for name in peers.labelled(params, "muon")])
+    peers.clip(params)()
+    torch.testing.assert_close(grads, expected)
+
+
 def test_the_functional_peer_takes_the_step_that_ours_does():
     params, grads = (workloads.random_tree(workloads.mlp(12, 8, 4), "cpu", torch.float64) for _ in range(2))
     tx, state = recipe(schedule=fx.POLAR_EXPRESS), peers.functional_state(params)
