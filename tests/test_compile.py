@@ -128,6 +128,24 @@ def test_a_clip_in_place_is_one_operator_that_needs_no_parameters(target, traced
     assert sum("dmuon_fx" in name for name in graphs[0]) == 1
 
 
+def test_inductor_writes_over_separate_gradients_and_shared_ones_are_refused(device):
+    tx, x = fx.momentum(0.5), torch.ones(6, device=device)
+
+    @torch.compile(fullgraph=True)
+    def run(state, share):
+        grads = dict(zip("ab", share(2 * x), strict=True))
+        tx.update_(grads, state)
+        return grads
+
+    for apart in (lambda y: (y[:3].clone(), y[:3].clone()), lambda y: (y[::2], y[1::2])):
+        state = tx.init({"a": x[:3], "b": x[3:]})
+        state["momentum"]["m"]["b"].fill_(4.0)
+        assert_same(run(state, apart), {"a": 3 * x[:3], "b": 4 * x[:3]})
+    for shared in (lambda y: (y[:3], y[2:5]), lambda y: (y[:3], y[5].expand(3))):
+        with pytest.raises(RuntimeError, match="share memory"):
+            run(state, shared)
+
+
 @pytest.mark.parametrize("step", [pure_step, step_in_place])
 def test_a_chain_built_inside_with_a_tensor_lr_compiles_once(device, traced, graphs, step):
     def train(lr, grads, state, params):

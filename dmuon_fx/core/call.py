@@ -76,7 +76,8 @@ def run_flat(
         if not plain:
             raise RuntimeError("update_ cannot be differentiated or batched. Under torch.func, call tx.update.")
         step.targets = targets = unwrap(gradients) if shards else gradients
-        binding.footprints.get(None, lambda: Footprints(step.plan.leaves, targets)).check_apart(targets)
+        footprints = binding.footprints.get(None, lambda: Footprints([x.path for x in step.plan.leaves], targets))
+        footprints.check_apart(targets)
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled() and differentiated):
             execute(step, engine_for(step, binding.programs))

@@ -16,6 +16,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 from .. import call
 from ..call import Written
 from ..modes import carries_derivative, is_traced, is_transformed
+from ..overlap import check_apart_in_trace
 from ..state import State
 from ..transform import Transform
 from ..tree import PyTree, flatten, leaf_paths, work_dtype
@@ -115,7 +116,9 @@ def _(key: str, tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _record_in_place(written: Written, self: Transform, grads: PyTree, state: State, params: PyTree = None) -> None:
-    if params is None and written == "params":
+    if written == "grads":
+        check_apart_in_trace(_by_path(grads))
+    elif params is None:
         return self.step_(grads, state, params)  # which refuses
     key, tensors = _register([], self, {"grads": grads, "state": state, "params": params}, written)
     count = len(_tensors((state, grads if written == "grads" else params)))
