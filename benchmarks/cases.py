@@ -187,6 +187,7 @@ CASES = {
     "segment_clip-mlp": Case(_MLP, _CLIP, muon_on_kernels=False, shrinks=False),
     "vmap-ensemble": Case(_MLP, _functional(_ensemble)),
     "meta-gradient": Case(_MLP, _functional(_meta_gradient), muon_on_kernels=False),
+    "meta-gradient-2048": Case(mlp(2048, 2048, 2048, 10), _functional(_meta_gradient), muon_on_kernels=False),
     "compiled-training": Case(_MLP, _functional(_compiled, OURS, "bf16 loop")),
     "mlp": whole(_MLP, shrinks=False),
     "resnet-50": whole(resnet50()),

@@ -106,8 +106,10 @@ class Lane:
 
 
 def contenders_of(name: str, device: str) -> list[str]:
-    skipped = GRAM if device == "cpu" else "fp32 loop"  # it would only lose
-    return [x for x in _ALL[name].contenders if x != skipped]
+    case = _ALL[name]
+    if device == "cpu":
+        return [x for x in case.contenders if x != GRAM]
+    return [x for x in case.contenders if x != "fp32 loop" or not case.muon_on_kernels]  # it would only lose
 
 
 def run(args: argparse.Namespace, names: list[str]) -> dict[tuple[str, str], Figures]:

@@ -127,6 +127,25 @@ def test_orthogonalize_passes_gradcheck(device, shape):
     assert torch.autograd.gradgradcheck(fx.orthogonalize, x, check_fwd_over_rev=True, fast_mode=True)
 
 
+def test_a_backward_pass_solves_nothing_and_agrees_with_forward_mode_to_the_third_order(device):
+    x, direction, weights = torch.randn(3, 4, 7, dtype=torch.float64).to(device)
+    t = x.new_zeros(())
+
+    def loss(t):
+        return (fx.orthogonalize(x + t * direction) * weights).sum()
+
+    backward = forward = loss
+    for _ in range(3):
+        backward, forward = torch.func.grad(backward), torch.func.jacfwd(forward)
+        assert oracle.error(backward(t), forward(t)) < 1e-7
+    value = loss(t.requires_grad_())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as recording:
+        value.backward()
+    operations = {event.name for event in recording.events()}
+    assert "aten::bmm" in operations
+    assert "aten::linalg_solve_triangular" not in operations
+
+
 @pytest.mark.interpreter
 def test_a_vmap_ensemble_equals_the_oracle_and_skips_only_the_spoilt_member(target):
     params, grads = (random_tree(target.device, 3, dtype=torch.float32) for _ in range(2))
@@ -192,7 +211,9 @@ def test_small_matrices_of_several_shapes_are_differentiated_as_one_batch(device
     grads = {name: torch.randn(shape, dtype=torch.float64).to(device) for name, shape in shapes.items()}
     tangents, tx = optree.tree_map(torch.randn_like, grads), fx.newton_schulz()
     batches, run = [], dispatch.orthogonalize_with_torch
-    monkeypatch.setattr(dispatch, "orthogonalize_with_torch", lambda x, *rest: batches.append(x.shape) or run(x, *rest))
+    monkeypatch.setattr(
+        dispatch, "orthogonalize_with_torch", lambda x, *rest, **mode: batches.append(x.shape) or run(x, *rest, **mode)
+    )
     updates, derivatives = jvp(lambda grads: tx.update(grads, tx.init(grads))[0], (grads,), (tangents,))
     assert batches == [(5, 5, 9)]
     for name, g in grads.items():

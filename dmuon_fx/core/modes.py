@@ -33,6 +33,12 @@ def is_only_batched(tensors: Iterable[object]) -> bool:
     return not (torch.is_grad_enabled() and any(t.requires_grad for t in inner))
 
 
+def is_only_reverse() -> bool:
+    """Whether any derivative is taken by a backward pass, and nothing traces the call."""
+    kinds = {x.key() for x in _transforms()}
+    return not is_traced() and forward_ad._current_level < 0 and kinds <= {TransformType.Grad, TransformType.Vmap}
+
+
 def can_read(device: torch.device) -> bool:
     """Whether Python can look at a value there without waiting, and without breaking a trace or a vmap."""
     return device.type == "cpu" and not is_traced() and all(x.key() != TransformType.Vmap for x in _transforms())

@@ -10,7 +10,7 @@ from ..kernels.cpu import is_ordinary
 from ..kernels.schedules import Schedule, as_schedule
 from ..kernels.torch_polar import orthogonalize_with_torch
 from .engines import kernels_for, uses_llvm
-from .modes import carries_derivative, compilable, is_plain
+from .modes import carries_derivative, compilable, is_only_reverse, is_plain
 
 # How vmap and the compiler reach plain memory. It has no derivative: under jvp, that would be a silent zero.
 torch.library.define("dmuon_fx::orthogonalize", "(Tensor x, float[] quintics, float[]? rational) -> Tensor")
@@ -22,7 +22,7 @@ def orthogonalize_batch(x: Tensor, schedule: Schedule) -> Tensor:
     if is_plain([x]):
         return _on_plain_memory(x, schedule)
     if carries_derivative(x):
-        return orthogonalize_with_torch(x, schedule)
+        return orthogonalize_with_torch(x, schedule, reverse=is_only_reverse())
     quintics = [coefficient for quintic in schedule.quintics for coefficient in quintic]
     return torch.ops.dmuon_fx.orthogonalize(x.detach(), quintics, schedule.rational)
 

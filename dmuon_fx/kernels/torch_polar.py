@@ -1,6 +1,7 @@
 """Orthogonalization in torch operations."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,26 @@ from .schedules import Schedule
 # Rows in a block of a symmetric product on the CPU, and the entries that go through the algorithm together.
 _BLOCK = 128
 _CACHED = 1 << 20
+
+
+class _Inverse(torch.autograd.Function):
+    """Of a positive definite matrix. Its backward pass takes two products, where autograd's also takes three solves."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(a: Tensor, identity: Tensor) -> Tensor:
+        w = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(a).L, identity, upper=False)
+        return torch.bmm(w.mT, w)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(output)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
+        (inverse,) = ctx.saved_tensors
+        return -torch.bmm(torch.bmm(inverse, cotangent), inverse), None
 
 
 class TorchProducts:
@@ -29,8 +50,7 @@ class TorchProducts:
         return self.add_product(1.0, shift * self.identity.to(wide.dtype), scale, wide, wide.mT).to(x.dtype)
 
     def inverse(self, a: Tensor) -> Tensor:
-        w = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(a).L, self.identity, upper=False)
-        return torch.bmm(w.mT, w)
+        return _Inverse.forward(a, self.identity)
 
     def symmetric(
         self,
@@ -56,6 +76,13 @@ class TorchProducts:
         return torch.bmm(q, x) if x.stride(-1) == 1 else torch.bmm(x.mT, q.mT).mT
 
 
+class ReverseProducts(TorchProducts):
+    """For reverse mode alone: torch drops a custom function's second derivative in a nested `jvp`."""
+
+    def inverse(self, a: Tensor) -> Tensor:
+        return _Inverse.apply(a, self.identity)
+
+
 class TriangleProducts(TorchProducts):
     """Computes the blocks of one triangle, in place: little over half the work, for plain CPU tensors."""
 
@@ -73,8 +100,11 @@ class TriangleProducts(TorchProducts):
         return result
 
 
-def orthogonalize_with_torch(x: Tensor, schedule: Schedule, plain: bool = False) -> Tensor:
-    """`[batch, rows, cols]` to the same shape and dtype. `plain` says that nothing differentiates or traces this."""
+def orthogonalize_with_torch(x: Tensor, schedule: Schedule, plain: bool = False, reverse: bool = False) -> Tensor:
+    """`[batch, rows, cols]` to the same shape and dtype.
+
+    `plain` says that nothing differentiates or traces this, and `reverse` that only a backward pass does.
+    """
     device = x.device.type
     if device == "meta":
         return torch.empty_like(x)
@@ -83,7 +113,7 @@ def orthogonalize_with_torch(x: Tensor, schedule: Schedule, plain: bool = False)
     dtype = torch.float64 if wide else torch.float32
     with torch.autocast(device, enabled=False):
         if not (plain and device == "cpu"):
-            return _orthogonalize(TorchProducts, x.to(dtype), schedule).to(x.dtype)
+            return _orthogonalize(ReverseProducts if reverse else TorchProducts, x.to(dtype), schedule).to(x.dtype)
         products = TriangleProducts if min(x.shape[1:]) > _BLOCK else TorchProducts
         result, count = x.new_empty(x.shape), max(1, _CACHED // x[0].numel())
         for source, target in zip(x.split(count), result.split(count), strict=True):
