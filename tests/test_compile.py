@@ -14,6 +14,7 @@ from torch.func import functional_call, grad, jvp, vmap
 
 import dmuon_fx as fx
 import oracle
+from trees import clone
 
 SHAPES = {"wide": (3, 5), "tall": (4, 3), "bias": (4,)}
 Pair = namedtuple("Pair", "first second")
@@ -48,10 +49,6 @@ def random_tree(device, *batch, dtype=torch.float64):
 
 def recipe(lr=0.05, **options):
     return fx.chain(fx.segment_clip(1.0), fx.muon(lr, weight_decay=0.1, **options))
-
-
-def clone(tree):
-    return optree.tree_map(lambda x: x.detach().clone(), tree)
 
 
 def assert_same(actual, expected, tolerance=1e-9):

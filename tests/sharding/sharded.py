@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 import dmuon_fx as fx
+from trees import clone
 
 # Every rank has the whole tensor, so none needs to send it. Before torch 2.7, rank 0 always does.
 _LOCALLY = {"src_data_rank": None} if "src_data_rank" in inspect.signature(distribute_tensor).parameters else {}
@@ -77,7 +78,7 @@ def assert_steps_match(tx, whole, params, tolerance=1e-8, steps=2, single=None, 
         grads = {path: shard_like(grad, params[path]) for path, grad in whole_grads.items()}
         expected, expected_state = single.update(whole_grads, expected_state, whole)
         updates, pure_state = tx.update(grads, pure_state, pure)
-        overwritten, own_state = optree.tree_map(lambda x: x.detach().clone(), (grads, state))
+        overwritten, own_state = clone((grads, state))
         tx.update_(overwritten, own_state, params)
         rounded = {path: x.to(grads[path].dtype) for path, x in expected.items()}
         assert_matches([overwritten, own_state], [rounded, expected_state], tolerance)
