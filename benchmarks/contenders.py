@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import dmuon_fx as fx
-from dmuon_fx.kernels.replay import LAST, Replayer
+from dmuon_fx.kernels.launch import LAST, Replayer
 
 from . import peers
 from .measure import MOST_CALLS, Work, device_events, milliseconds, peak_bytes, seconds
@@ -159,4 +159,4 @@ def profiled(name: str, shapes: Shapes, device: str) -> Result:
 def _one_at_a_time(self: Replayer, launches: Any, arena: Tensor, *_: Any) -> None:
     """On several streams, a pass's duration would include the products that run beside it."""
     for _lane, launch in sorted(launches, key=lambda entry: entry[0] == LAST):
-        launch(arena)
+        launch(arena).run()

@@ -9,9 +9,9 @@ from quack.gemm_interface import gemm_symmetric
 from triton.testing import do_bench
 
 import dmuon_fx as fx
-from dmuon_fx.core.engines import kernels_for
-from dmuon_fx.kernels.product import TILE, Plane, Product, Region
-from dmuon_fx.kernels.tiling import lower_triangle
+from dmuon_fx.kernels.syrk.product import TILE, Plane, Product, Region
+from dmuon_fx.kernels.syrk.tiling import lower_triangle
+from dmuon_fx.runtime.dispatch import kernels_for
 
 from .measure import Work, print_table
 
@@ -41,7 +41,7 @@ def rates(batch: int, short: int, long: int) -> list[float]:
     expected = contenders[0]()
     for backend in ("cute", "triton"):
         with fx.use_backend(backend):
-            contenders.append(partial(kernels_for(arena.device).product(product), arena))
+            contenders.append(kernels_for(arena.device).product(product)(arena).run)
         out.tensor(arena).fill_(torch.nan)
         contenders[-1]()
         torch.testing.assert_close(out.tensor(arena), expected, atol=4e-3, rtol=4e-3)

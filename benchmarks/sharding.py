@@ -23,10 +23,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import dmuon_fx as fx
 from benchmarks.workloads import WORKLOADS, Shapes, decoder, random_tree
-from dmuon_fx.core.plan import Exchange, Job
-from dmuon_fx.core.sharded import rounds
-from dmuon_fx.core.sharded.owners import cost
-from dmuon_fx.core.sharded.traffic import traffic
+from dmuon_fx.sharding import rounds
+from dmuon_fx.sharding.owners import Exchange, Job, cost
+from dmuon_fx.sharding.traffic import traffic
 
 TX = fx.chain(fx.segment_clip(1.0), fx.muon(3e-4, weight_decay=0.1))
 WARM_UP = 4  # steps, in which the allocator settles and graphs are captured
@@ -76,9 +75,9 @@ def plan_figures(shapes: Shapes) -> list[str]:
         found = traffic(plan := TX.plan(params))
         seconds = time.perf_counter() - start
     jobs = [job for phase in plan.phases if isinstance(phase, Exchange) for job in phase.jobs]
-    matrices = [run.leaf for run in plan.runs if run.matrix]
+    matrices = [fusion.leaf for fusion in plan.fusions if fusion.matrix]
     (flops,) = found.flops.values()
-    bound = max(flops.mean(), *(cost(job.slab) for job in jobs))
+    bound = max(flops.mean(), *(cost(job.block) for job in jobs))
     return [
         f"{flops.max() / flops.sum():.2%}",
         f"{flops.max() / bound:.3f}×",

@@ -80,7 +80,7 @@ def _is_healthy() -> bool:
     return True
 
 
-class Lane:
+class Stream:
     """A process and the cases that it has compiled."""
 
     def __init__(self, args: argparse.Namespace) -> None:
@@ -121,7 +121,7 @@ def run(args: argparse.Namespace, names: list[str]) -> dict[tuple[str, str], Fig
     queue: SimpleQueue[list[tuple[str, str]] | None] = SimpleQueue()
     for item in (gram[0::3], gram[1::3], gram[2::3], *([pair] for pair in rest), *[None] * count):
         queue.put(item)
-    lanes = [Lane(args) for _ in range(count)]
+    lanes = [Stream(args) for _ in range(count)]
     with ThreadPoolExecutor(count) as pool:
         list(pool.map(lambda lane: lane.compile(queue), lanes))
     owners, results = {pair: lane for lane in lanes for pair in lane.ready}, {}

@@ -1,26 +1,26 @@
 """The Muon optimizer for PyTorch, as pure transforms that compose and fuse."""
 
 from . import testing
-from .core.apply import apply_updates, apply_updates_
-from .core.engines import backend
-from .core.matrices import Batch, Flatten, Rearrange, RowBlocks
-from .core.settings import use_backend, workspace_limit
-from .core.stages import LeafView
-from .core.transform import Transform
-from .kernels.schedules import HALLEY, JORDAN, POLAR_EXPRESS, YOU, Schedule, halley
 from .optimizer.adapter import Optimizer
+from .plan.matrices import Batch, Flatten, Rearrange, RowBlocks
+from .plan.stages import LeafView
+from .polar import HALLEY, JORDAN, POLAR_EXPRESS, YOU, Schedule, halley
+from .runtime.apply import apply_updates, apply_updates_
+from .runtime.dispatch import backend
+from .runtime.transform import Transform
+from .settings import use_backend, workspace_limit
 from .transforms.adamw import adamw_update, scale_by_adam
 from .transforms.cautious import add_cautious_decay
 from .transforms.clip import clip_stats, segment_clip, skip_nonfinite
 from .transforms.combine import chain, freeze, partition
 from .transforms.custom import elementwise, from_functions, matrixwise, normwise, rowwise
+from .transforms.distributed import replicated_over
 from .transforms.labels import labels_from, muon_labels
 from .transforms.momentum import momentum
 from .transforms.muon import muon, muon_update
 from .transforms.newton_schulz import newton_schulz, orthogonalize
 from .transforms.normuon import normalize_rows
 from .transforms.qk_clip import qk_clip
-from .transforms.replicated import replicated_over
 from .transforms.scaling import add_decayed_weights, scale_by_lr, scale_by_shape
 from .transforms.warmup import warmup_cosine, warmup_linear
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 import dmuon_fx as fx
 
-from .core.engines import backend_report
+from .runtime.dispatch import backend_report
 
 _PACKAGES = ("dmuon-fx", "torch", "optree", "einops", "numpy", "triton", "nvidia-cutlass-dsl", "llvmlite")
 # Wide, tall, odd and stacked matrices, and the two kinds of leaf that take AdamW.

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.autograd.gradcheck import GradcheckError, gradcheck
 
-from .core.apply import apply_updates
-from .core.settings import use_backend
-from .core.stages import Matrixwise
-from .core.state import State
-from .core.transform import Transform
-from .core.tree import PyTree
+from .plan.stages import Matrixwise
+from .plan.state import State
+from .plan.tree import PyTree
+from .runtime.apply import apply_updates
+from .runtime.transform import Transform
+from .settings import use_backend
 
 __all__ = ["check_transform"]
 

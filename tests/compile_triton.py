@@ -12,8 +12,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import dmuon_fx as fx
-from dmuon_fx.core import engines
-from dmuon_fx.kernels.triton_products import TritonKernels
+from dmuon_fx.kernels.syrk.triton_products import TritonKernels
+from dmuon_fx.runtime import dispatch
 
 
 def main(capability):
@@ -30,7 +30,7 @@ def main(capability):
 
     triton.JITFunction.run = compile_only
     kernels = TritonKernels(torch.device("cpu"))
-    engines.kernels_for = lambda device: kernels
+    dispatch.kernels_for = lambda device: kernels
 
     shapes = {
         "wide": (512, 4096),

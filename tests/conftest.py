@@ -16,7 +16,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 
 import dmuon_fx as fx
-from dmuon_fx.kernels import cpu
+from dmuon_fx.backends import cpu
 
 
 class Target(NamedTuple):

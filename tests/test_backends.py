@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dmuon_fx as fx
-from dmuon_fx.core import engines
+from dmuon_fx.runtime import dispatch
 
 CUDA = torch.device("cuda", 0)
 
@@ -26,33 +26,33 @@ def broken(monkeypatch):
     """A machine that has everything, and the set of its backends that fail."""
     names = set()
     monkeypatch.delenv("DMUON_FX_BACKEND", raising=False)
-    monkeypatch.setattr(engines, "_missing", lambda name, device: None)
-    monkeypatch.setattr(engines, "_load", lambda name, device: Fake(name, names))
+    monkeypatch.setattr(dispatch, "_missing", lambda name, device: None)
+    monkeypatch.setattr(dispatch, "_load", lambda name, device: Fake(name, names))
     for cached in ("_choose", "_fault"):
-        monkeypatch.setattr(engines, cached, cache(getattr(engines, cached).__wrapped__))
+        monkeypatch.setattr(dispatch, cached, cache(getattr(dispatch, cached).__wrapped__))
     return names
 
 
 def test_a_broken_backend_warns_once_and_falls_back(broken):
     broken.add("cute")
     with pytest.warns(UserWarning, match="falls back from its cute backend.*no compiler"):
-        assert engines.kernels_for(CUDA).name == "triton"
+        assert dispatch.kernels_for(CUDA).name == "triton"
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert engines.kernels_for(CUDA).name == "triton"
+        assert dispatch.kernels_for(CUDA).name == "triton"
 
 
 def test_a_broken_triton_leaves_torch_operations(broken):
     broken.add("triton")
     with pytest.warns(UserWarning, match="no compiler") as warned:
-        assert engines.kernels_for(CUDA) is None
+        assert dispatch.kernels_for(CUDA) is None
     assert len(warned) == 1
 
 
 def test_a_forced_backend_that_is_broken_raises(broken):
     broken.add("cute")
     with fx.use_backend("cute"), pytest.raises(RuntimeError, match=r"forced to 'cute'.*no compiler"):
-        engines.kernels_for(CUDA)
+        dispatch.kernels_for(CUDA)
 
 
 def test_a_forced_backend_that_cannot_run_raises_before_writing(monkeypatch):

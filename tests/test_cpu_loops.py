@@ -18,8 +18,8 @@ from torch import Tensor
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.core.eager.engine import EagerEngine
-from dmuon_fx.kernels import cpu
+from dmuon_fx.backends import cpu
+from dmuon_fx.backends.torch.backend import TorchBackend
 
 pytestmark = pytest.mark.skipif(not cpu.is_available(), reason="needs llvmlite and AVX2")
 
@@ -30,13 +30,13 @@ SPECIAL = torch.tensor([0.0, -0.0, 1e-45, -1e-39, 1e-8, 0.5, -1, 2, 65520, -3.4e
 @pytest.fixture(autouse=True)
 def compiled_only():
     """A run that is left to torch operations fails the test, unless that backend is forced."""
-    with_torch = EagerEngine.sweep
+    with_torch = TorchBackend.sweep
 
     def checked(self, sweep):
-        assert fx.backend("cpu").startswith("torch"), [run.leaf.path for run in sweep.runs]
+        assert fx.backend("cpu").startswith("torch"), [run.leaf.path for run in sweep.fusions]
         with_torch(self, sweep)
 
-    with fx.use_backend("auto"), mock.patch.object(EagerEngine, "sweep", checked):
+    with fx.use_backend("auto"), mock.patch.object(TorchBackend, "sweep", checked):
         yield
 
 
@@ -163,7 +163,7 @@ def test_views_and_tensors_without_memory_of_their_own_are_read_as_their_values(
         assert_identical(
             tx.update(grads, tx.init(params), params), tx.update(grads.contiguous(), tx.init(params), params)
         )
-    with mock.patch.object(EagerEngine, "sweep", lambda self, sweep: self._run_each(sweep.runs)):
+    with mock.patch.object(TorchBackend, "sweep", lambda self, sweep: self._run_each(sweep.fusions)):
         for grads in (torch._neg_view(params), torch._efficientzerotensor(6, 20)):
             values = torch.zeros(6, 20).add_(grads)
             torch.testing.assert_close(*(tx.update(g, tx.init(params), params) for g in (grads, values)))
@@ -190,7 +190,7 @@ def test_results_that_bypass_the_caches_are_the_same_at_any_alignment(dtype):
     """Under vmap, an odd size puts each member at another offset."""
     grads = {"a": torch.randn(3, 1 << 21 | 1).to(dtype), "b": torch.randn(3, 37).to(dtype)}
     tx, results = fx.scale_by_adam(state_dtype=dtype), []
-    program = pytest.importorskip("dmuon_fx.core.eager.cpu_program")
+    program = pytest.importorskip("dmuon_fx.backends.cpu.program")
     for backend in ("auto", "torch"):
         kernel = mock.Mock(wraps=program.elementwise_kernel)
         with fx.use_backend(backend), threads(3), mock.patch.object(program, "elementwise_kernel", kernel):

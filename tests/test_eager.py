@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.core.eager import engine as eager
+from dmuon_fx.backends.torch import backend as eager
 
 SHAPES = {"a": (5, 7), "b": (5, 7), "c": (3,), "d": (3,), "e": (), "f": (0, 2), "g": (130, 131), "h": (4, 2, 3, 3)}
 
@@ -25,7 +25,7 @@ def backend(request):
 
 @contextmanager
 def leaf_by_leaf():
-    with fx.use_backend("torch"), mock.patch.object(eager, "bundles_of", lambda sweep, limit: ([], sweep.runs)):
+    with fx.use_backend("torch"), mock.patch.object(eager, "bundles_of", lambda sweep, limit: ([], sweep.fusions)):
         yield
 
 

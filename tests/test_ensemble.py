@@ -7,7 +7,7 @@ from torch.func import vmap
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.core.eager.engine import EagerEngine
+from dmuon_fx.backends.torch.backend import TorchBackend
 
 pytestmark = pytest.mark.interpreter
 pytest.importorskip("triton")
@@ -20,13 +20,13 @@ def by_torch(target, monkeypatch):
     """The paths of the leaves of 32 bits or fewer that torch operations have stepped."""
     if target.backend == "torch":
         pytest.skip("has no kernels")
-    paths, sweep = set(), EagerEngine.sweep
+    paths, sweep = set(), TorchBackend.sweep
 
     def watched(self, phase):
-        paths.update(run.leaf.path for run in phase.runs if run.leaf.dtype != torch.float64)
+        paths.update(run.leaf.path for run in phase.fusions if run.leaf.dtype != torch.float64)
         sweep(self, phase)
 
-    monkeypatch.setattr(EagerEngine, "sweep", watched)
+    monkeypatch.setattr(TorchBackend, "sweep", watched)
     return paths
 
 

@@ -8,7 +8,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.core import orthogonalize as dispatch
+from dmuon_fx.runtime import orthogonalize as dispatch
 
 SHAPES = {"wide": (3, 5), "tall": (4, 3), "bias": (4,)}
 # lr, momentum, weight decay, max_norm, both betas and eps, then a factor on the gradients and one on the parameters.

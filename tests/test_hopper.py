@@ -11,14 +11,14 @@ pytest.importorskip("triton")
 
 import triton
 
-from dmuon_fx.kernels.hopper import compiled as cache
-from dmuon_fx.kernels.hopper.block_factor import HopperBlockFactor
-from dmuon_fx.kernels.hopper.product import HopperProduct
-from dmuon_fx.kernels.hopper.sums import FORMS
+from dmuon_fx.kernels.syrk.sm90 import compiled as cache
+from dmuon_fx.kernels.syrk.sm90.block_factor import HopperBlockFactor
+from dmuon_fx.kernels.syrk.sm90.product import HopperProduct
+from dmuon_fx.kernels.syrk.sm90.sums import FORMS
 
 # Prints whether this process had to compile.
 LOAD = """
-from dmuon_fx.kernels.hopper import compiled as cache
+from dmuon_fx.kernels.syrk.sm90 import compiled as cache
 compile_kernel, calls = cache.compile_kernel, []
 cache.compile_kernel = lambda kernel: calls.append(kernel) or compile_kernel(kernel)
 assert callable(cache.compiled(cache.HopperBlockFactor()))

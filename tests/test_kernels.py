@@ -12,11 +12,11 @@ import torch
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.core.engines import kernels_for
-from dmuon_fx.kernels.operations import OPERATIONS
-from dmuon_fx.kernels.product import BlockFactor, Plane, Product, Region, Total
-from dmuon_fx.kernels.tiled_polar import TiledPolar, padded_shape
-from dmuon_fx.kernels.tiling import lower_triangle, rectangle
+from dmuon_fx.kernels.pointwise.operations import OPERATIONS
+from dmuon_fx.kernels.syrk.product import BlockFactor, Plane, Product, Region, Total
+from dmuon_fx.kernels.syrk.tiled_polar import TiledPolar, padded_shape
+from dmuon_fx.kernels.syrk.tiling import lower_triangle, rectangle
+from dmuon_fx.runtime.dispatch import kernels_for
 
 pytest.importorskip("triton")
 
@@ -52,7 +52,7 @@ def test_a_symmetric_product_is_right_and_equals_its_transpose(kernels, tall):
         (a, b), (x, y) = (a.t, b.t) if tall else (a, b), (x.mT, y.mT) if tall else (x, y)
         product = Product(a, b, out, lower_triangle(short, 128, long), scale=0.05, shift=3.0, lower=True, mirror=True)
         for dither in (False, True):
-            kernels.product(replace(product, addends=((2.0, first), (-0.5, second)), dither=dither))(arena)
+            kernels.product(replace(product, addends=((2.0, first), (-0.5, second)), dither=dither))(arena).run()
             result, expected = out.tensor(arena), 0.05 * x @ y.mT + 2 * c - d / 2 + 3 * torch.eye(short).to(x)
             assert torch.equal(result, result.mT)
             assert oracle.error(result.tril(), expected.tril()) < 4e-4
@@ -67,11 +67,11 @@ def test_applying_a_square_counts_its_low_diagonal(kernels, tall):
         w, values = (plane.tensor(arena).normal_().double() for plane in (root, x))
         # fp16 has only whole numbers near the shift, so the diagonal's fractions are all in `low`.
         made = Product(root, root, high, lower_triangle(short, 128, short), out_low=low, scale=1e-3, shift=1500.0)
-        kernels.product(replace(made, lower=True, mirror=True, low_band=True))(arena)
+        kernels.product(replace(made, lower=True, mirror=True, low_band=True))(arena).run()
         high.tensor(arena).diagonal(0, 1, 2).sub_(1500)
         q = 1e-3 * w @ w.mT
         product = Product(high, x if tall else x.t, out.t if tall else out, rectangle(short, 128, long), a_low=low)
-        kernels.product(product)(arena)
+        kernels.product(product)(arena).run()
         assert oracle.error(out.tensor(arena), values @ q.mT if tall else q @ values) < 4e-4
 
 
@@ -82,7 +82,7 @@ def test_flushing_removes_the_bias_of_a_long_sum(kernels):
     errors = []
     for flush_every in (0, 256):
         product = Product(x, x, high, lower_triangle(256, 128, 65536), out_low=low, flush_every=flush_every)
-        kernels.product(product)(arena)
+        kernels.product(product)(arena).run()
         total = high.tensor(arena).double() + low.tensor(arena).double()
         errors.append(oracle.error(total.tril(), (values @ values.mT).tril()))
     assert errors[1] < min(2e-5, errors[0] / 8)
@@ -97,7 +97,7 @@ def test_a_block_factor_whitens_an_ill_conditioned_block(kernels, size):
     corner = [plane.tensor(arena)[:, size:, size:] for plane in (high, low, out)]
     corner[0].copy_(a)
     corner[1].copy_(a - corner[0])
-    kernels.block_factor(BlockFactor(high, low, out, low, size, size, 256.0))(arena)
+    kernels.block_factor(BlockFactor(high, low, out, low, size, size, 256.0))(arena).run()
     w = (corner[2].double() + corner[1].double()) / 256
     assert torch.equal(w, w.tril())
     assert (w @ a @ w.mT - torch.eye(size).to(x)).abs().max() < 5e-3
@@ -129,7 +129,7 @@ def every_operation(update, state, leaf):
 def test_every_listed_operation_gives_torchs_result(kernels):
     tx = fx.elementwise(every_operation)
     grads, params = torch.randn(2, 3000, device=kernels.device)
-    used = {op.name for op in tx.plan(params).runs[0].before[0].parts[0].formula.ops}
+    used = {op.name for op in tx.plan(params).fusions[0].before[0].parts[0].formula.ops}
     assert used == set(OPERATIONS)
     assert "on kernels" in tx.explain(params)
     with fx.use_backend("torch"):

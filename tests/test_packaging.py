@@ -11,7 +11,7 @@ import torch
 
 import dmuon_fx as fx
 from dmuon_fx import __main__ as install_check
-from dmuon_fx.core import engines
+from dmuon_fx.runtime import dispatch
 
 ROOT = Path(__file__).parents[1]
 
@@ -90,10 +90,10 @@ def test_the_install_check_fails_on_a_backend_that_cannot_run(no_arguments, caps
 
 
 def test_the_install_check_fails_where_training_would_fall_back(no_arguments, capsys, monkeypatch):
-    monkeypatch.setattr(engines, "_missing", lambda name, device: None)
-    monkeypatch.setattr(engines, "_fault", lambda name, device: "no compiler")
+    monkeypatch.setattr(dispatch, "_missing", lambda name, device: None)
+    monkeypatch.setattr(dispatch, "_fault", lambda name, device: "no compiler")
     monkeypatch.setattr(
-        engines, "kernels_for", lambda device: engines._choose.__wrapped__("auto", torch.device("cuda"))
+        dispatch, "kernels_for", lambda device: dispatch._choose.__wrapped__("auto", torch.device("cuda"))
     )
     assert install_check.main() == 1
     assert "no compiler" in capsys.readouterr().err

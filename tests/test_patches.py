@@ -5,10 +5,10 @@ from collections import Counter
 import pytest
 
 import dmuon_fx as fx
-from dmuon_fx.kernels.patches import BOX, Patch, work_table
-from dmuon_fx.kernels.product import Plane, Product, Region
-from dmuon_fx.kernels.tiled_polar import TiledPolar
-from dmuon_fx.kernels.tiling import lower_triangle
+from dmuon_fx.kernels.syrk.product import Plane, Product, Region
+from dmuon_fx.kernels.syrk.sm90.patches import BOX, Patch, work_table
+from dmuon_fx.kernels.syrk.tiled_polar import TiledPolar
+from dmuon_fx.kernels.syrk.tiling import lower_triangle
 
 
 def entries(table):

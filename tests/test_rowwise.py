@@ -11,7 +11,7 @@ import torch
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.core.lines import Lines
+from dmuon_fx.plan.lines import Lines
 
 # path: (shape, reading, the leaf as a list of [..., rows, cols] views)
 LEAVES = {

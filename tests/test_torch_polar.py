@@ -7,8 +7,8 @@ import torch
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.core.engines import uses_llvm
-from dmuon_fx.kernels.torch_polar import orthogonalize_with_torch
+from dmuon_fx.backends.torch.polar import orthogonalize_with_torch
+from dmuon_fx.runtime.dispatch import uses_llvm
 
 SCHEDULES = [fx.HALLEY, fx.halley(quintics=3), fx.POLAR_EXPRESS, fx.JORDAN, fx.Schedule(((1.5, 0.0, -0.5),) * 3)]
 

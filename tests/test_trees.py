@@ -10,8 +10,8 @@ import torch
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.core import binding
-from dmuon_fx.core.tree import flatten
+from dmuon_fx.plan.tree import flatten
+from dmuon_fx.runtime import binding
 from trees import assert_identical, first_update, random_like
 
 Pair = namedtuple("Pair", "left right")

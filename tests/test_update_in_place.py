@@ -8,7 +8,7 @@ import torch
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.core import call
+from dmuon_fx.runtime import call
 from trees import assert_identical, clone
 
 CLIP = fx.segment_clip(1.0, segments="all")

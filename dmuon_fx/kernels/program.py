@@ -6,7 +6,7 @@ table of addresses, so a CUDA graph of them stays valid for as long as the arena
 
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .product import Kernels, Launch
-from .replay import Lane, Replayer, queue_of, turn
-from .rows import FIRST_OPERAND, Address, Row, kernel_from
-from .selection import Selection
+from ..selection import Selection
+from .launch import Launch, Replayer, Stream, TritonCall, queue_of, turn
+from .pointwise.kernel import FIRST_OPERAND, Address, Pointwise, kernel_from
+from .syrk.product import Kernels
 
 ALIGNMENT = 256
 _WARPS = 8
@@ -65,7 +65,7 @@ class Program:
         self.kernels = kernels
         self._device_index = kernels.device.index if kernels.device.type == "cuda" else -1
         self.scratch = 0
-        self.launches: list[tuple[Lane, Launch]] = []
+        self.launches: list[tuple[Stream, Launch]] = []
         self._numbers = numbers
         self._operands: dict[tuple[int, int], int] = {}
         self._entries: list[Address] = []
@@ -88,16 +88,16 @@ class Program:
         self.scratch += aligned_size(size)
         return self.scratch - aligned_size(size)
 
-    def add_rows(self, rows: Iterable[Row], lane: Lane) -> None:
+    def add_pointwise(self, rows: Iterable[Pointwise], lane: Stream) -> None:
         """Rows with one source become one launch."""
-        alike: dict[tuple[str, bool], list[Row]] = {}
+        alike: dict[tuple[str, bool], list[Pointwise]] = {}
         for row in rows:
             if row.blocks:
                 alike.setdefault((row.source(), row.whole_vectors), []).append(row)
         for (source, whole_vectors), group in alike.items():
             self.launches.append((lane, self._pass(source, whole_vectors, group)))
 
-    def _pass(self, source: str, whole_vectors: bool, rows: list[Row]) -> Launch:
+    def _pass(self, source: str, whole_vectors: bool, rows: list[Pointwise]) -> Launch:
         number, start, blocks = len(self._arrays), len(self._entries), 0
         self._arrays.append([])
         for row in rows:
@@ -108,13 +108,11 @@ class Program:
         on_device, kernel = torch.from_numpy(block_rows).to(self.kernels.device), kernel_from(source)
         self._entries += [Address(0)] * (len(self._entries) % 2)  # Triton compiles anew for an unaligned table
 
-        def launch(arena: Tensor | None, warmup: bool = False) -> None:
+        def launch(arena: Tensor | None) -> TritonCall:
             table, aligned = self._queue.table[start:], whole_vectors and self._queue.aligned[number]
-            kernel.run(
-                table, on_device, aligned, grid=(blocks,), warmup=warmup, num_warps=_WARPS, enable_fp_fusion=False
-            )
+            return TritonCall(kernel, (blocks,), table, on_device, aligned, num_warps=_WARPS, enable_fp_fusion=False)
 
-        self._compilers.append(partial(launch, None, warmup=True))
+        self._compilers.append(lambda: launch(None).run(warmup=True))
         return launch
 
     def run(

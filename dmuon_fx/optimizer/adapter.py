@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.state import State
-from ..core.transform import Transform
-from ..core.tree import Leaf, check_untied, flatten, leaf_paths
+from ..plan.state import State
+from ..plan.tree import Leaf, flatten, leaf_paths
+from ..runtime.checks import check_untied
+from ..runtime.transform import Transform
 from ..transforms.combine import chain
 from .groups import Group, branches_of, first_values
 from .store import Entry, Store

@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from ..core.hyper import ByStage, Hyper, Scalar, check_hyper, resolve
-from ..core.labelling import label_leaves
-from ..core.stages import Elementwise, Freeze, Node, Partition, Stage
-from ..core.transform import Transform
-from ..core.tree import Leaf
+from ..plan.hyper import ByStage, Hyper, Scalar, check_hyper, resolve
+from ..plan.labels import label_leaves
+from ..plan.stages import Elementwise, Freeze, Node, Partition, Stage
+from ..plan.tree import Leaf
+from ..runtime.transform import Transform
 
 Group: TypeAlias = dict[str, Any]
 

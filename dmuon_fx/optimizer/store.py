@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ..core import call
-from ..core.compensation import COMPENSATION
-from ..core.signature import Signature
-from ..core.state import State
-from ..core.transform import Transform
-from ..core.tree import flatten, leaf_paths
+from ..plan.compensation import COMPENSATION
+from ..plan.state import State
+from ..plan.tree import flatten, leaf_paths
+from ..runtime import call
+from ..runtime.signature import Signature
+from ..runtime.transform import Transform
 from ..sharding.dtensor import any_dtensor
 from ..sharding.fill import fill_
 from .groups import Branch, Group, GroupedChain

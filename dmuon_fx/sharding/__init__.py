@@ -1,1 +1,1 @@
-"""Where tensors lie among ranks, and the collectives between them. Nothing else imports torch.distributed."""
+"""Owners, exchanges and sums across ranks. Nothing else imports torch.distributed."""

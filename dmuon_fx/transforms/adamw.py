@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..core.hyper import Hyper, Scalar, check_hyper
-from ..core.stages import Elementwise, LeafView
-from ..core.transform import Transform
+from ..plan.hyper import Hyper, Scalar, check_hyper
+from ..plan.stages import Elementwise, LeafView
+from ..runtime.transform import Transform
 from .cautious import add_cautious_decay
 from .combine import chain
 from .momentum import check_state_dtype, round_unbiased

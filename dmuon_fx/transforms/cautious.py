@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..core.hyper import Hyper
-from ..core.stages import LeafView
-from ..core.transform import Transform
+from ..plan.hyper import Hyper
+from ..plan.stages import LeafView
+from ..runtime.transform import Transform
 from .labels import is_vector
 from .scaling import decay_stage
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..core.hyper import Hyper, check_hyper
-from ..core.stages import Guard, Labels, Normwise
-from ..core.state import State
-from ..core.transform import Transform
+from ..plan.hyper import Hyper, check_hyper
+from ..plan.stages import Guard, Labels, Normwise
+from ..plan.state import State
+from ..runtime.transform import Transform
 from .combine import chain, snapshot
 from .labels import muon_labels
 

@@ -3,8 +3,8 @@
 import copy
 from collections.abc import Mapping
 
-from ..core.stages import Freeze, Labels, Node, Partition
-from ..core.transform import Transform
+from ..plan.stages import Freeze, Labels, Node, Partition
+from ..runtime.transform import Transform
 
 
 def chain(*transforms: Transform) -> Transform:

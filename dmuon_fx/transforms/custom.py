@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.hyper import Hyper, check_hyper
-from ..core.matrices import Matrices, check_matrices
-from ..core.stages import Elementwise, Labels, Matrixwise, Normwise, Opaque, Rowwise
-from ..core.transform import Transform
-from ..core.tree import PyTree
+from ..plan.hyper import Hyper, check_hyper
+from ..plan.matrices import Matrices, check_matrices
+from ..plan.stages import Elementwise, Labels, Matrixwise, Normwise, Opaque, Rowwise
+from ..plan.tree import PyTree
+from ..runtime.transform import Transform
 from .combine import snapshot
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from ..core.tree import flatten, leaf_paths
+from ..plan.tree import flatten, leaf_paths
 
 # What PEFT and torch's parametrizations add to a layer's name. An adapter goes where its layer goes.
 _ADAPTERS = re.compile(

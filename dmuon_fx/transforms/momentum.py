@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..core.hyper import Hyper, check_hyper
-from ..core.stages import LeafView
-from ..core.transform import Transform
+from ..plan.hyper import Hyper, check_hyper
+from ..plan.stages import LeafView
+from ..runtime.transform import Transform
 from .custom import elementwise
 
 

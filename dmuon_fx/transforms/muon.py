@@ -2,11 +2,11 @@
 
 import torch
 
-from ..core.hyper import Hyper
-from ..core.matrices import Matrices
-from ..core.stages import Labels
-from ..core.transform import Transform
-from ..kernels.schedules import HALLEY, ScheduleLike
+from ..plan.hyper import Hyper
+from ..plan.matrices import Matrices
+from ..plan.stages import Labels
+from ..polar import HALLEY, ScheduleLike
+from ..runtime.transform import Transform
 from .adamw import adamw_update
 from .cautious import add_cautious_decay
 from .clip import skip_nonfinite

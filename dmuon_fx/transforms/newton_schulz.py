@@ -4,12 +4,12 @@ from functools import partial
 
 from torch import Tensor
 
-from ..core.matrices import Matrices, check_matrices
-from ..core.orthogonalize import orthogonalize_batch
-from ..core.stages import Matrixwise
-from ..core.transform import Transform
-from ..core.tree import check_tensor
-from ..kernels.schedules import HALLEY, ScheduleLike, as_schedule
+from ..plan.matrices import Matrices, check_matrices
+from ..plan.stages import Matrixwise
+from ..polar import HALLEY, ScheduleLike, as_schedule
+from ..runtime.checks import check_tensor
+from ..runtime.orthogonalize import orthogonalize_batch
+from ..runtime.transform import Transform
 
 
 def orthogonalize(x: Tensor, *, schedule: ScheduleLike = HALLEY) -> Tensor:

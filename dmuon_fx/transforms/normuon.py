@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..core.hyper import Hyper, check_hyper
-from ..core.matrices import Matrices
-from ..core.transform import Transform
+from ..plan.hyper import Hyper, check_hyper
+from ..plan.matrices import Matrices
+from ..runtime.transform import Transform
 from .custom import rowwise
 
 

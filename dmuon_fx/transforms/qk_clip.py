@@ -1,4 +1,4 @@
-"""QK-clip, which makes Muon into MuonClip (Kimi Team, arXiv 2507.20534)."""
+"""QK-clip, which makes Muon into MuonClip (Kimi RankGroup, arXiv 2507.20534)."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.hyper import Hyper, check_hyper
-from ..core.stages import LeafView, Lookup
-from ..core.transform import Transform
-from ..core.tree import bare_path
+from ..plan.hyper import Hyper, check_hyper
+from ..plan.stages import LeafView, Lookup
+from ..plan.tree import bare_path
+from ..runtime.transform import Transform
 
 _SUFFIXES = ("", ".weight", ".bias", "_weight", "_bias")
 

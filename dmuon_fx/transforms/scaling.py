@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from ..core.hyper import Hyper, check_hyper
-from ..core.matrices import Matrices, check_matrices
-from ..core.stages import Elementwise, LeafView
-from ..core.transform import Transform
+from ..plan.hyper import Hyper, check_hyper
+from ..plan.matrices import Matrices, check_matrices
+from ..plan.stages import Elementwise, LeafView
+from ..runtime.transform import Transform
 from .custom import elementwise
 from .labels import is_vector
 

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..core.hyper import Scalar, check_hyper
+from ..plan.hyper import Scalar, check_hyper
 
 
 def warmup_cosine(

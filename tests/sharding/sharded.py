@@ -110,7 +110,7 @@ def collectives():
 @contextmanager
 def wire_in_16_bits():
     """As on a GPU. Plans made before or inside the block are not reused across its border."""
-    caches = {name: fx.core.recent.Recent(4) for name in ("_bindings", "_shared_plans")}
-    with mock.patch("dmuon_fx.core.sharded.rounds.wire_is_16_bits", return_value=True):  # noqa: SIM117
-        with mock.patch.multiple(fx.core.binding, **caches):
+    caches = {name: fx.cache.LruCache(4) for name in ("_bindings", "_shared_plans")}
+    with mock.patch("dmuon_fx.sharding.rounds.wire_is_16_bits", return_value=True):  # noqa: SIM117
+        with mock.patch.multiple(fx.runtime.binding, **caches):
             yield

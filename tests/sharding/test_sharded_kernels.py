@@ -15,7 +15,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.core.eager.courier import EagerCourier
+from dmuon_fx.backends.torch.exchange import TorchWorker
 
 pytest.importorskip("triton")
 
@@ -36,14 +36,14 @@ class OnTorch:
 @contextmanager
 def kernels(device, backend=None):
     """Counts the pieces of each leaf that went through torch operations instead."""
-    eager, unpack = Counter(), EagerCourier.unpack
+    eager, unpack = Counter(), TorchWorker.unpack
 
     def count(self, round, returned):
-        eager.update(self.runs[piece.leaf].leaf.path for piece in round.returned)
+        eager.update(self.fusions[piece.leaf].leaf.path for piece in round.returned)
         unpack(self, round, returned)
 
     backend = backend or ("triton" if device == "cpu" else "auto")
-    with wire_in_16_bits(), fx.use_backend(backend), mock.patch.object(EagerCourier, "unpack", count):
+    with wire_in_16_bits(), fx.use_backend(backend), mock.patch.object(TorchWorker, "unpack", count):
         yield eager
 
 

@@ -22,7 +22,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.core.sharded.traffic import explain_sharding, traffic
+from dmuon_fx.sharding.traffic import explain_sharding, traffic
 
 SHAPES = {
     "five": (5, 8),

@@ -9,14 +9,12 @@ import torch
 
 import dmuon_fx as fx
 from benchmarks.sharding import llama_3_8b
-from dmuon_fx.core.plan import Exchange
-from dmuon_fx.core.planner import make_plan
-from dmuon_fx.core.sharded import rounds
-from dmuon_fx.core.sharded.owners import cost
-from dmuon_fx.core.sharded.traffic import traffic
-from dmuon_fx.core.tree import Leaf
-from dmuon_fx.sharding.layout import Layout
-from dmuon_fx.sharding.team import Team
+from dmuon_fx.plan.layout import Layout, RankGroup
+from dmuon_fx.plan.planner import make_plan
+from dmuon_fx.plan.tree import Leaf
+from dmuon_fx.sharding import rounds
+from dmuon_fx.sharding.owners import Exchange, cost, distribute
+from dmuon_fx.sharding.traffic import traffic
 
 MATRICES = {path: shape for path, shape in llama_3_8b().items() if "proj" in path}
 
@@ -29,11 +27,11 @@ def wire_in_16_bits(monkeypatch):
 def plan_on(rank, mesh_shape, shapes):
     """For leaves whose rows are cut by the mesh's last dimension."""
     ranks = tuple(range(math.prod(mesh_shape)))
-    team, leaves = Team(ranks, rank, None), []
+    group, leaves = RankGroup(ranks, rank, None), []
     for path, shape in sorted(shapes.items()):
-        layout = Layout(shape, team, mesh_shape, ranks, ((len(mesh_shape) - 1,), *[()] * (len(shape) - 1)))
+        layout = Layout(shape, group, mesh_shape, ranks, ((len(mesh_shape) - 1,), *[()] * (len(shape) - 1)))
         leaves.append(Leaf(len(leaves), path, torch.Size(shape), torch.float32, torch.device("meta"), layout))
-    return make_plan(fx.newton_schulz().nodes, leaves, optree.tree_structure(dict.fromkeys(shapes, 0)))
+    return distribute(make_plan(fx.newton_schulz().nodes, leaves, optree.tree_structure(dict.fromkeys(shapes, 0))))
 
 
 def exchange_of(plan):
@@ -49,7 +47,7 @@ def largest_buffer(plan):
 def test_llama_3_8b_is_balanced_and_its_buffers_fit_the_workspace(ranks):
     plan = plan_on(0, (ranks,), MATRICES)
     (flops,) = traffic(plan).flops.values()
-    costs = [cost(job.slab) for job in exchange_of(plan).jobs]
+    costs = [cost(job.block) for job in exchange_of(plan).jobs]
     assert len(costs) == len(MATRICES) and math.isclose(flops.sum(), sum(costs))
     assert flops.max() <= 1.1 * max(flops.mean(), *costs)
     assert largest_buffer(plan) <= 2**32 / 12
@@ -78,6 +76,6 @@ def test_ranks_agree_on_every_split_and_every_offset_is_aligned(mesh_shape):
             boxes = [box for owned in view.owned for box in owned.received + owned.replied]
             assert all(item.offset % 8 == 0 for item in (*view.sent, *view.returned, *boxes))
             for owned in view.owned:
-                numel = owned.slab.rows * owned.slab.cols
+                numel = owned.block.rows * owned.block.cols
                 assert sum(math.prod(box.shape) for box in owned.received) == numel
                 assert sum(math.prod(box.shape) for box in owned.replied) == numel

@@ -11,7 +11,7 @@ from test_sharded_layouts import READINGS, SHAPES, scattered
 from torch.distributed.tensor import Shard
 
 import dmuon_fx as fx
-from dmuon_fx.core.sharded.traffic import traffic
+from dmuon_fx.sharding.traffic import traffic
 
 ATTENTION = {"attn.q_proj.weight": (6, 5), "attn.k_proj.weight": (6, 5), "attn.q_proj.bias": (6,)}
 LOGITS = torch.tensor([400.0, 50.0, 125.0])

@@ -1,0 +1,1 @@
+"""The ways to run a plan: torch operations, GPU kernels, and compiled loops on the CPU."""

@@ -1,0 +1,79 @@
+"""A `Program` for the CPU, which repeats for the members of a vmap."""
+
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, chain
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels.pointwise.kernel import ARENA, FIRST_OPERAND, NOTHING, Address, Pointwise
+from ...kernels.program import Program
+from ..vmap import VmapBatch, member_bytes
+from .passes import Loop, elementwise_kernel
+
+CPU = torch.device("cpu")
+NO_KERNELS: Any = SimpleNamespace(device=CPU)
+
+_OVERFLOWS_CACHE = 1 << 22  # elements
+
+
+class CpuProgram(Program):
+    """Its launches get a table for each member, and the address of the arena."""
+
+    launches: list[Any]
+
+    def __init__(self, members: VmapBatch, numbers: int = 0) -> None:
+        super().__init__(NO_KERNELS, numbers)
+        self.members = members
+        self._apart = array("q")
+
+    def add_elementwise(self, rows: Iterable[Pointwise], apart: int = 0, fresh: bool = False) -> None:
+        """Rows with the same statements become one pass. They are `fresh` if they write nothing that they read."""
+        alike: dict[tuple[str, ...], list[Sequence[Address]]] = {}
+        for row in rows:
+            alike.setdefault(tuple(row.statements()), []).append(row.entries[1:])
+        for statements, group in alike.items():
+            streams = fresh and self.members.count * sum(row[0].offset for row in group) >= _OVERFLOWS_CACHE
+            self.add_pass(elementwise_kernel(statements, streams), group, apart)
+
+    def add_pass(self, kernel: int, rows: Sequence[Sequence[Address]], apart: int) -> None:
+        """Each row starts with its size. In the arena, the members lie `apart` by so many bytes."""
+        first, sizes = len(self._entries), [row[0].offset for row in rows]
+        for start, row in zip(accumulate(sizes, initial=0), rows, strict=False):
+            self._entries += [Address(NOTHING, start), *row]
+        self._apart.extend(apart * (entry.base == ARENA) for entry in self._entries[first:])
+        self.launches.append(Loop(kernel, first, 1 + len(rows[0]), sizes))
+
+    def run(
+        self,
+        pools: Sequence[Sequence[Tensor]],
+        numbers: Sequence[Tensor | float] = (),
+        ready: Callable[[], None] | None = None,
+    ) -> Tensor:
+        recipe, members = self._recipe, self.members
+        arena = torch.empty(self.scratch, dtype=torch.uint8, device=CPU)
+        given = _as_tensors(numbers) if numbers else ()
+        tensors: Iterable[Tensor] = chain(given, *[used.take(pools[pool]) for pool, used in recipe.pools])
+        if members.shape:
+            tensors = list(map(members.stacked, tensors))
+        addresses = np.fromiter(chain((0, arena.data_ptr()), map(Tensor.data_ptr, tensors)), np.int64)
+        if np.count_nonzero(addresses[FIRST_OPERAND:]) < len(addresses) - FIRST_OPERAND:
+            raise RuntimeError("a gradient, parameter or state tensor has no memory: its storage was freed.")
+        tables = (addresses.take(recipe.bases) + recipe.offsets)[None]
+        if members.shape:
+            strides = np.array([0, 0, *map(member_bytes, tensors)]).take(recipe.bases)
+            tables = tables + np.arange(members.count)[:, None] * (strides + self._apart)
+        if ready:
+            ready()
+        for launch in self.launches:
+            launch(tables, arena.data_ptr())
+        return arena
+
+
+def _as_tensors(numbers: Sequence[Tensor | float]) -> list[Tensor]:
+    floats = torch.tensor([x if isinstance(x, float) else 0.0 for x in numbers], dtype=torch.float32, device=CPU)
+    return [x if isinstance(x, Tensor) else own for x, own in zip(numbers, floats.unbind(), strict=True)]

@@ -1,0 +1,1 @@
+"""Triton and CuTe kernels. Importing any module here needs Triton."""

@@ -1,0 +1,51 @@
+"""`apply_updates` on the kernels: one launch for any number of leaves and any mix of dtypes."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from ...kernels.launch import LAST
+from ...kernels.pointwise.kernel import Pointwise
+from ...kernels.program import Program
+from ...kernels.syrk.product import Kernels
+from ..operands import is_dense, memory_order
+from ..outputs import Blank, Outputs
+
+_PARAM, _UPDATE, _OUTPUT = range(3)
+
+
+def can_add(params: Sequence[Tensor], updates: Sequence[Tensor]) -> bool:
+    # One tensor at two paths would be written twice at once.
+    return len({p.data_ptr() for p in params if p.numel()}) == sum(p.numel() > 0 for p in params) and all(
+        p.device == params[0].device
+        and torch.float64 not in (p.dtype, u.dtype)
+        and is_dense(p, memory_order(p))
+        and is_dense(u, memory_order(p))
+        for p, u in zip(params, updates, strict=True)
+    )
+
+
+class Addition:
+    def __init__(self, kernels: Kernels, params: Sequence[Tensor], updates: Sequence[Tensor], in_place: bool) -> None:
+        self._program = program = Program(kernels)
+        self._outputs, self._in_place = Outputs(kernels.device), in_place
+        rows = []
+        for i, (p, u) in enumerate(zip(params, updates, strict=True)):
+            target = old = program.operand(i, pool=_PARAM)
+            if not in_place:
+                place = self._outputs.place(_PARAM, i, Blank(p.shape, memory_order(p), p.dtype))
+                target = program.operand(*place, pool=_OUTPUT)
+            rows.append(row := Pointwise.flat(p.numel()))
+            total = f"{row.load(old, p.dtype)} + {row.load(program.operand(i, pool=_UPDATE), u.dtype)}"
+            row.store(target, p.dtype, total)
+        program.add_pointwise(rows, LAST)
+
+    def __call__(self, params: Sequence[Tensor], updates: Sequence[Tensor]) -> list[Tensor]:
+        allocations = self._outputs.allocate()
+        self._program.run((params, updates, allocations))
+        self._outputs.deliver(allocations, {_PARAM: (results := list(params))})
+        if self._in_place:
+            increment_version(params)
+        return results

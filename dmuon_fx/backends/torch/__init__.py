@@ -1,0 +1,1 @@
+"""Torch operations: the reference, and the only backend with derivatives."""

@@ -1,0 +1,138 @@
+"""Orthogonalization in torch operations."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...polar import Schedule, polar
+
+# Rows in a block of a symmetric product on the CPU, and the entries that go through the algorithm together.
+_BLOCK = 128
+_CACHED = 1 << 20
+
+
+class _Inverse(torch.autograd.Function):
+    """Of a positive definite matrix. Its backward pass takes two products, where autograd's also takes three solves."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(a: Tensor, identity: Tensor) -> Tensor:
+        w = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(a).L, identity, upper=False)
+        return torch.bmm(w.mT, w)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(output)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
+        (inverse,) = ctx.saved_tensors
+        return -torch.bmm(torch.bmm(inverse, cotangent), inverse), None
+
+
+class TorchProducts:
+    """Differentiable products, each in as few operations as torch allows."""
+
+    def __init__(self, x: Tensor) -> None:
+        short, long = x.shape[-2:]
+        self.gram_space_pays = 2 * long > 3 * short
+        self.identity = torch.eye(short, dtype=x.dtype, device=x.device)
+
+    def gram(self, x: Tensor, scale: float = 1.0, shift: float = 0.0, to_invert: bool = False) -> Tensor:
+        # Rounding adds up along a long sum, and the inverse magnifies it. A CPU's BLAS sums by blocks, except on thin
+        # matrices; a GPU's may take the whole side in one run.
+        thin = x.shape[-1] > 8 * x.shape[-2]
+        wide = x.double() if thin or (to_invert and not x.is_cpu) else x
+        return self.add_product(1.0, shift * self.identity.to(wide.dtype), scale, wide, wide.mT).to(x.dtype)
+
+    def inverse(self, a: Tensor) -> Tensor:
+        return _Inverse.forward(a, self.identity)
+
+    def symmetric(
+        self,
+        scale: float,
+        a: Tensor,
+        b: Tensor,
+        addends: Sequence[tuple[float, Tensor]],
+        shift: float = 0.0,
+        to_apply: bool = False,
+    ) -> Tensor:
+        if len(addends) == 1 and not shift:
+            return self.add_product(*addends[0], scale, a, b)
+        total = shift * self.identity  # not as an `alpha` or `beta`: on a constant, those crash a compiled jvp
+        for weight, addend in addends:
+            total = total.add(addend, alpha=weight)
+        return self.add_product(1.0, total, scale, a, b)
+
+    def add_product(self, weight: float, addend: Tensor, scale: float, a: Tensor, b: Tensor) -> Tensor:
+        return torch.baddbmm(addend, a, b, beta=weight, alpha=scale)
+
+    def apply(self, q: Tensor, x: Tensor) -> Tensor:
+        """Keeps `x`'s layout, so that a tall matrix is never transposed in memory."""
+        return torch.bmm(q, x) if x.stride(-1) == 1 else torch.bmm(x.mT, q.mT).mT
+
+
+class ReverseProducts(TorchProducts):
+    """For reverse mode alone: torch drops a custom function's second derivative in a nested `jvp`."""
+
+    def inverse(self, a: Tensor) -> Tensor:
+        return _Inverse.apply(a, self.identity)
+
+
+class TriangleProducts(TorchProducts):
+    """Computes the blocks of one triangle, in place: little over half the work, for plain CPU tensors."""
+
+    def inverse(self, a: Tensor) -> Tensor:
+        # LAPACK wants columns, and the transpose of a symmetric matrix is free.
+        return torch.cholesky_inverse(torch.linalg.cholesky_ex(a.mT).L).mT
+
+    def add_product(self, weight: float, addend: Tensor, scale: float, a: Tensor, b: Tensor) -> Tensor:
+        batch, size, _ = a.shape
+        result = addend.expand(batch, size, size).clone(memory_format=torch.contiguous_format)
+        for start in range(0, size, _BLOCK):
+            rows, cols = slice(start, start + _BLOCK), slice(start + _BLOCK)
+            result[:, rows, cols].baddbmm_(a[:, rows], b[:, :, cols], beta=weight, alpha=scale)
+            result[:, :start, rows] = result[:, rows, :start].mT
+        return result
+
+
+def orthogonalize_with_torch(x: Tensor, schedule: Schedule, plain: bool = False, reverse: bool = False) -> Tensor:
+    """`[batch, rows, cols]` to the same shape and dtype.
+
+    `plain` says that nothing differentiates or traces this, and `reverse` that only a backward pass does.
+    """
+    device = x.device.type
+    if device == "meta":
+        return torch.empty_like(x)
+    # No setting touches float64, and autocast would still reach a backward pass that runs inside it.
+    wide = x.dtype == torch.float64 or _rounds_float32(device) or (not plain and torch.is_autocast_enabled(device))
+    dtype = torch.float64 if wide else torch.float32
+    with torch.autocast(device, enabled=False):
+        if not (plain and device == "cpu"):
+            return _orthogonalize(ReverseProducts if reverse else TorchProducts, x.to(dtype), schedule).to(x.dtype)
+        products = TriangleProducts if min(x.shape[1:]) > _BLOCK else TorchProducts
+        result, count = x.new_empty(x.shape), max(1, _CACHED // x[0].numel())
+        for source, target in zip(x.split(count), result.split(count), strict=True):
+            target.copy_(_orthogonalize(products, source.to(dtype), schedule))
+        return result
+
+
+def _orthogonalize(products: type[TorchProducts], x: Tensor, schedule: Schedule) -> Tensor:
+    # Dividing by the largest entry first keeps the squares in range. The result does not depend on that divisor.
+    peak = x.detach().abs().amax((-2, -1), keepdim=True)
+    zero = peak == 0
+    x = x / peak.masked_fill(zero, torch.inf)
+    x = x * ((x * x).sum((-2, -1), keepdim=True) + zero).rsqrt()
+    tall = x.shape[-2] > x.shape[-1]
+    x = x.mT if tall else x
+    x = polar(products(x), x, schedule)
+    return x.mT if tall else x
+
+
+def _rounds_float32(device: str) -> bool:
+    """Whether a global setting lets float32 products run in TF32 or bfloat16."""
+    backend = torch.backends.mkldnn if device == "cpu" else torch.backends.cuda
+    return backend.matmul.fp32_precision in ("tf32", "bf16")

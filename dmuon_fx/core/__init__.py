@@ -1,1 +1,0 @@
-"""Transforms, their plan, and the two ways to run it."""

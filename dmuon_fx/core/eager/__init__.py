@@ -1,1 +1,0 @@
-"""The engine that runs a plan as torch operations."""

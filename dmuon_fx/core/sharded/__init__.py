@@ -1,1 +1,0 @@
-"""What a plan needs beyond one rank: owners, rounds of exchange, and the sums that ranks share."""

@@ -1,0 +1,1 @@
+"""Generated passes over memory: elementwise rules, the clip's norms, and packing for the products."""

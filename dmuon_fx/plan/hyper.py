@@ -1,0 +1,77 @@
+"""Hyperparameters: numbers, live 0-d tensors, or functions of the step."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from ..modes import is_plain
+
+Scalar: TypeAlias = float | Tensor
+Hyper: TypeAlias = Scalar | Callable[[Tensor], Scalar]
+ByStage: TypeAlias = Sequence[Mapping[str, Hyper]]
+
+
+@dataclass(frozen=True, eq=False)
+class _Bounded:
+    """A schedule whose values are held to its hyperparameter's bounds."""
+
+    schedule: Callable[[Tensor], Scalar]
+    name: str
+    low: float
+    below: float | None
+
+    def __call__(self, count: Tensor) -> Scalar:
+        value = check_hyper(f"the schedule for {self.name}", self.schedule(count), self.low, self.below)
+        assert not callable(value)
+        return value
+
+
+def check_hyper(name: str, value: Hyper, low: float = -math.inf, below: float | None = None) -> Hyper:
+    """`value` in its plain form. A tensor is held to the bounds only if reading it waits for no device."""
+    if isinstance(value, Tensor):
+        if value.numel() != 1:
+            raise ValueError(f"{name} has shape {tuple(value.shape)}. Pass a 0-d tensor; to try many values, use vmap.")
+        if type(value) is Tensor and value.is_cpu and is_plain([value]):
+            check_hyper(name, value.item(), low, below)
+        return value
+    if callable(value):
+        # A recipe and its parts may both check one value.
+        return value if isinstance(value, _Bounded) else _Bounded(value, name, low, below)
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} is {value!r}. Pass a number, a 0-d tensor or a function of the step.")
+    number = float(value)
+    if not (number >= low and (below is None or number < below)):
+        bounds = f"at least {low:g}" + ("" if below is None else f" and below {below:g}")
+        raise ValueError(f"{name} is {value}. It must be {bounds}.")
+    return number
+
+
+def resolve(name: str, value: Hyper, count: Tensor) -> Scalar:
+    if callable(value):
+        value = check_hyper(f"the schedule for {name}", value(count))
+    assert not callable(value)
+    return value.reshape(()) if isinstance(value, Tensor) and value.ndim and value.numel() == 1 else value
+
+
+def resolve_all(by_stage: ByStage, count: Tensor) -> list[dict[str, Scalar]]:
+    """A schedule that several stages share is evaluated once."""
+    known: dict[Hashable, Scalar] = {}
+
+    def once(name: str, value: Hyper) -> Scalar:
+        key = (id(value.schedule), value.low, value.below) if isinstance(value, _Bounded) else id(value)
+        if key not in known:
+            known[key] = resolve(name, value, count)
+        return known[key]
+
+    return [{name: x if type(x) is float else once(name, x) for name, x in hyper.items()} for hyper in by_stage]
+
+
+def as_tensor(value: Scalar, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.to(device, dtype, non_blocking=device.type != "cpu")
+    return torch.full((), value, dtype=dtype, device=device)

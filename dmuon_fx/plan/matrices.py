@@ -1,0 +1,185 @@
+"""How a leaf is read as matrices."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from itertools import accumulate, chain, pairwise
+from numbers import Integral
+from typing import TypeAlias
+
+import einops
+import torch
+from torch import Tensor
+
+from .tree import Leaf
+
+
+@dataclass(frozen=True)
+class Block:
+    """`leaf[start:stop]`, which holds `count` whole matrices and can be cut into `parts` equal blocks."""
+
+    start: int
+    stop: int
+    count: int
+    rows: int
+    cols: int
+    parts: int = 1
+
+    def split(self, most: int = 1) -> list["Block"]:
+        """Slabs of at most `most` matrices each, or as few as a cut allows."""
+        height, count = (self.stop - self.start) // self.parts, self.count // self.parts
+        cuts = [*range(0, self.parts, max(1, most // count)), self.parts]
+        return [
+            replace(
+                self, start=self.start + a * height, stop=self.start + b * height, count=(b - a) * count, parts=b - a
+            )
+            for a, b in pairwise(cuts)
+        ]
+
+
+class MatrixView:
+    """A way to read a leaf as matrices. By default they lie one after another in it, row by row."""
+
+    def blocks(self, shape: torch.Size) -> list[Block]:
+        raise NotImplementedError
+
+    def keeps_order(self, shape: torch.Size) -> bool:
+        return True
+
+    def read(self, values: Tensor, block: Block) -> Tensor:
+        """One block's values as `[count, rows, cols]`."""
+        return values.reshape(block.count, block.rows, block.cols)
+
+    def write(self, matrices: Tensor, shape: torch.Size) -> Tensor:
+        """The inverse of `read`, for a block of this shape."""
+        return matrices.reshape(shape)
+
+
+@dataclass(frozen=True)
+class Flatten(MatrixView):
+    """One matrix: the first dimension by all the others, as for a convolution."""
+
+    def blocks(self, shape: torch.Size) -> list[Block]:
+        return [Block(0, shape[0], 1, shape[0], math.prod(shape[1:]))]
+
+
+@dataclass(frozen=True)
+class Batch(MatrixView):
+    """A matrix for each index of the leading dimensions, as for a stack of experts."""
+
+    def blocks(self, shape: torch.Size) -> list[Block]:
+        parts = shape[0] if len(shape) > 2 else 1
+        return [Block(0, shape[0], math.prod(shape[:-2]), shape[-2], shape[-1], parts)]
+
+
+@dataclass(frozen=True, init=False)
+class RowBlocks(MatrixView):
+    """A matrix for each block of rows, as for fused query, key and value weights."""
+
+    sizes: tuple[int, ...]
+
+    def __init__(self, *sizes: int) -> None:
+        if not sizes or not all(isinstance(size, Integral) and size > 0 for size in sizes):
+            raise ValueError(f"RowBlocks takes positive row counts, as in RowBlocks(2048, 512, 512), not {sizes}.")
+        object.__setattr__(self, "sizes", tuple(map(int, sizes)))
+
+    def blocks(self, shape: torch.Size) -> list[Block]:
+        if sum(self.sizes) != shape[0]:
+            raise ValueError(f"the blocks add up to {sum(self.sizes)} rows, not {shape[0]}")
+        cols = math.prod(shape[1:])
+        return [Block(a, b, 1, b - a, cols) for a, b in pairwise(accumulate(self.sizes, initial=0))]
+
+
+@dataclass(frozen=True, init=False)
+class Rearrange(MatrixView):
+    """An einops pattern whose result is `[..., rows, cols]`, as in `"(heads d) i -> heads d i"`."""
+
+    pattern: str
+    sizes: tuple[tuple[str, int], ...]
+
+    def __init__(self, pattern: str, **sizes: int) -> None:
+        if pattern.count("->") != 1:
+            raise ValueError(f"Rearrange takes an einops pattern such as '(heads d) i -> heads d i', not {pattern!r}.")
+        object.__setattr__(self, "pattern", pattern)
+        object.__setattr__(self, "sizes", tuple(sizes.items()))
+
+    def _ungrouped(self, values: Tensor) -> Tensor:
+        """A view with a dimension for each axis that the pattern names, in the result's order."""
+        source, target = self.pattern.split("->")
+        return einops.rearrange(values, f"{source} -> {re.sub('[()]', ' ', target)}", **dict(self.sizes))
+
+    def blocks(self, shape: torch.Size) -> list[Block]:
+        result = einops.rearrange(torch.empty(shape, device="meta"), self.pattern, **dict(self.sizes)).shape
+        if len(result) < 2:
+            raise ValueError(f"the result {tuple(result)} has fewer than two dimensions")
+        count = math.prod(result[:-2])
+        parts = math.gcd(count, shape[0]) if self.keeps_order(shape) else 1
+        return [Block(0, shape[0], count, result[-2], result[-1], parts)]
+
+    def keeps_order(self, shape: torch.Size) -> bool:
+        return self._ungrouped(torch.empty(shape, device="meta")).is_contiguous()
+
+    def read(self, values: Tensor, block: Block) -> Tensor:
+        return super().read(self._ungrouped(values), block)
+
+    def write(self, matrices: Tensor, shape: torch.Size) -> Tensor:
+        view = self._ungrouped(torch.empty(shape, device="meta"))
+        order = sorted(range(view.ndim), key=view.stride, reverse=True)
+        return matrices.reshape(view.shape).permute(order).reshape(shape)
+
+
+Matrices: TypeAlias = MatrixView | Mapping[str, MatrixView] | None
+
+
+def check_matrices(matrices: Matrices) -> dict[str, MatrixView]:
+    """`matrices=` in one form: glob to reading."""
+    globs = dict(matrices) if isinstance(matrices, Mapping) else {} if matrices is None else {"*": matrices}
+    for glob, view in globs.items():
+        if not isinstance(view, MatrixView):
+            raise TypeError(
+                f"matrices[{glob!r}] is {view!r}. Use fx.Batch(), fx.Flatten(), fx.RowBlocks(...) or fx.Rearrange(...)."
+            )
+    return globs
+
+
+def check_globs_match(globs: Iterable[str], leaves: list[Leaf], gaps: Iterable[str]) -> None:
+    """`gaps` are the paths that hold None in this call, and whose way through the chain is therefore unknown."""
+    for glob in globs:
+        if glob != "*" and not any(fnmatchcase(path, glob) for path in chain((leaf.path for leaf in leaves), gaps)):
+            raise ValueError(
+                f"matrices pattern {glob!r} matches none of the leaves that this transform gets "
+                f"(such as {[leaf.path for leaf in leaves[:3]]}). Correct the pattern or remove it."
+            )
+
+
+def view_for(leaf: Leaf, globs: Mapping[str, MatrixView]) -> tuple[MatrixView, list[Block]]:
+    """The first reading whose glob matches the leaf, or the default one, and the blocks that it gives."""
+    where = f"leaf {leaf.path!r} of shape {tuple(leaf.shape)}"
+    chosen = next((view for glob, view in globs.items() if fnmatchcase(leaf.path, glob)), None)
+    if len(leaf.shape) < (1 if isinstance(chosen, Rearrange) else 2):
+        raise ValueError(
+            f"{where} is not a matrix. Use fx.muon(), which sends vectors and scalars to AdamW, "
+            "or route it elsewhere with fx.partition()."
+        )
+    view = chosen or _default_reading(leaf, where)
+    try:
+        blocks = view.blocks(leaf.shape)
+    except (ValueError, einops.EinopsError) as error:
+        raise ValueError(f"{where} cannot be read as {view}: {error}. Correct its entry in matrices=.") from None
+    if isinstance(view, Rearrange) and view.keeps_order(leaf.shape):
+        view = Batch()  # only a reshape, so any cut of a block can be read alone
+    return view, blocks if leaf.shape.numel() else []
+
+
+def _default_reading(leaf: Leaf, where: str) -> MatrixView:
+    path = leaf.path.lower()
+    if "expert" in path and "conv" not in path:
+        return Batch()
+    if len(leaf.shape) != 3 or "conv" in path:
+        return Flatten()
+    raise ValueError(
+        f"{where} could be a stack of matrices or a convolution. Say which: "
+        f"matrices={{{leaf.path!r}: fx.Batch()}} or matrices={{{leaf.path!r}: fx.Flatten()}}."
+    )

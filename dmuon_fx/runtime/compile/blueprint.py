@@ -1,0 +1,138 @@
+"""Splits a call's arguments into graph values and a constant blueprint of everything else, and joins them again.
+
+Dynamo traces the splitting, and so guards all that it reads: a compiled step serves any chain of the same structure.
+"""
+
+import dataclasses
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch._dynamo.comptime import ComptimeContext, comptime
+from torch._dynamo.guards import GuardBuilder, install_guard
+
+from ...plan.hyper import resolve
+from ...plan.stages import Replicas, Stage
+
+Blueprint: TypeAlias = int | tuple[str, Any, tuple["Blueprint", ...]]
+"""A tensor's position among the values, or `(kind, detail, parts)`."""
+
+_pinned: list[Any] = []
+
+
+class Splitter:
+    def __init__(self, types: Sequence[type] = (dict, list, tuple), count: Tensor | None = None) -> None:
+        self.values: list[Any] = []
+        """Tensors and, under dynamo, numbers, which may be symbolic."""
+        self.types = list(types)
+        """Blueprints give types by position, since dynamo cannot take one from a function that it does not trace."""
+        self.count = count
+        """The step at which schedules are evaluated."""
+
+    def split(self, value: Any) -> Blueprint:
+        if isinstance(value, Replicas) or (isinstance(value, Tensor) and type(value).__name__ == "DTensor"):
+            torch._dynamo.graph_break()  # a step over several ranks runs between graphs: compile without fullgraph
+        if isinstance(value, Tensor):
+            return self._value(value)
+        if value is None or isinstance(value, (bool, str, torch.dtype, torch.device)):
+            return ("constant", value, ())
+        if isinstance(value, dict):
+            return ("dict", (self._type(value), tuple(value.keys())), self._parts(list(value.values())))
+        if isinstance(value, (list, tuple, deque)):
+            return ("sequence", self._type(value), self._parts(list(value)))
+        if isinstance(value, partial):
+            return ("partial", None, self._parts([value.func, value.args, value.keywords]))
+        if isinstance(value, MethodType):
+            return ("method", None, self._parts([value.__func__, value.__self__]))
+        if not isinstance(value, FunctionType) and hasattr(type(value), "__dataclass_fields__"):
+            names = tuple([field.name for field in dataclasses.fields(value)])
+            return ("dataclass", (self._type(value), names), tuple([self._field(value, name) for name in names]))
+        if not torch.compiler.is_dynamo_compiling():
+            return ("constant", value, ())
+        if isinstance(value, (int, float)):
+            return ("number", self._value(value), ())
+        comptime(_pin)
+        return ("pinned", _last_pinned(), ())
+
+    def _parts(self, parts: list[Any]) -> tuple[Blueprint, ...]:
+        return tuple([self.split(part) for part in parts])
+
+    def _value(self, value: Any) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def _type(self, value: Any) -> int:
+        for i, known in enumerate(self.types):
+            if known is type(value):
+                return i
+        self.types.append(type(value))
+        return len(self.types) - 1
+
+    def _field(self, owner: Any, name: str) -> Blueprint:
+        if not (name == "hyper" and isinstance(owner, Stage)):
+            return self.split(getattr(owner, name))
+        if not torch.compiler.is_dynamo_compiling():  # an operator takes them apart from its chain, which then folds
+            return ("constant", {}, ())
+        # Schedules run in the user's graph, where the tensors that they capture are inputs like any other.
+        hyper = [0.0 if self.count is None else resolve(key, value, self.count) for key, value in owner.hyper.items()]
+        parts = [self._value(x) if isinstance(x, Tensor) else ("hyper", self._value(x), ()) for x in hyper]
+        return ("dict", (self._type({}), tuple(owner.hyper.keys())), tuple(parts))
+
+
+def _pin(context: ComptimeContext) -> None:
+    """Keeps a function or other object, and guards its identity: dynamo alone takes closures of one code as equal."""
+    variable = context.get_local("value")._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+    if variable.source:
+        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+    _pinned.append(variable.value if hasattr(variable, "value") else variable.as_python_constant())
+
+
+@torch.compiler.assume_constant_result
+def _last_pinned() -> str:
+    return str(len(_pinned) - 1)
+
+
+def fold(blueprint: Blueprint, types: Sequence[Any]) -> Blueprint:
+    """Joins now the parts that hold no tensor. Every later `join` shares them, so nothing may change them."""
+    if isinstance(blueprint, int) or blueprint[0] == "constant":
+        return blueprint
+    kind, detail, blueprints = blueprint
+    parts = tuple(fold(part, types) for part in blueprints)
+    if all(not isinstance(part, int) and part[0] == "constant" for part in parts):
+        return ("constant", join((kind, detail, parts), types, ()), ())
+    return (kind, detail, parts)
+
+
+def join(blueprint: Blueprint, types: Sequence[Any], values: Sequence[Any]) -> Any:
+    """The inverse of `Splitter.split`."""
+    if isinstance(blueprint, int):
+        return values[blueprint]
+    kind, detail, blueprints = blueprint
+    if kind == "constant":
+        return detail
+    parts = [values[part] if isinstance(part, int) else join(part, types, values) for part in blueprints]
+    if kind == "dict":
+        items, container = {key: parts[i] for i, key in enumerate(detail[1])}, types[detail[0]]
+        return defaultdict(None, items) if container is defaultdict else container(items)
+    if kind == "sequence":
+        return types[detail](*parts) if hasattr(types[detail], "_fields") else types[detail](parts)
+    if kind == "dataclass":
+        instance = object.__new__(types[detail[0]])
+        for i, name in enumerate(detail[1]):
+            object.__setattr__(instance, name, parts[i])
+        return instance
+    if kind == "partial":
+        return partial(parts[0], *parts[1], **parts[2])
+    if kind == "method":
+        return MethodType(*parts)
+    if kind == "pinned":
+        return _pinned[int(detail)]
+    number = values[detail]
+    if kind == "hyper" and isinstance(number, torch.SymFloat):
+        # Dynamo saw this number change. As a factor of a tensor it stays an input, and later values compile nothing.
+        return torch.ones((), dtype=torch.float64, device="cpu") * number  # type: ignore[operator]
+    return int(number) if isinstance(number, int | torch.SymInt) else float(number)

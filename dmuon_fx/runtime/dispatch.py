@@ -1,0 +1,158 @@
+"""Chooses how a step runs: a fixed order of preference, and the first backend that works on the device."""
+
+import os
+import warnings
+from functools import cache
+from importlib.util import find_spec
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._C._functorch import is_batchedtensor
+
+from ..backends import cpu
+from ..backends.step import Backend, Step
+from ..backends.torch.backend import TorchBackend
+from ..cache import LruCache
+from ..modes import vmap_size
+from ..plan.trace import in_plain_torch
+from ..settings import current_backend
+
+if TYPE_CHECKING:
+    from ..backends.cpu.backend import CpuBackend
+    from ..backends.gpu.backend import GpuBackend
+    from ..kernels.syrk.product import Kernels
+
+_FASTEST_FIRST = ("cute", "triton")
+
+
+def backend_for(step: Step, programs: LruCache[Any]) -> Backend:
+    if step.differentiated or not step.plan.active:
+        return TorchBackend(step)
+    plan, kernels = step.plan, kernels_for(step.plan.device)
+    if not ((kernels or uses_llvm(plan.device)) and plan.on_one_device and (step.plain or _is_ensemble(step))):
+        return TorchBackend(step)
+    if kernels is None:
+        return _cpu_backend()(step, programs)
+    if step.plain:
+        return _gpu_backend()(step, kernels, programs)
+    from ..backends.gpu.ensemble import GpuVmapBackend, suits_ensemble
+
+    return GpuVmapBackend(step, kernels, programs) if suits_ensemble(step) else TorchBackend(step)
+
+
+def _is_ensemble(step: Step) -> bool:
+    """VmapBatch that share their gradients and state share most of the work too, which torch then does only once."""
+    tensors = (x for x in chain(step.updates, step.state) if x is not None)
+    return not step.in_place and vmap_size() > 0 and any(map(is_batchedtensor, tensors))
+
+
+def uses_llvm(device: torch.device) -> bool:
+    """Whether work on `device` goes to the CPU's compiled loops."""
+    return device.type == "cpu" and current_backend() == "auto" and cpu.is_available()
+
+
+@cache
+def _gpu_backend() -> "type[GpuBackend]":
+    """It needs Triton, and an import statement would take microseconds on every step."""
+    from ..backends.gpu.backend import GpuBackend
+
+    return GpuBackend
+
+
+@cache
+def _cpu_backend() -> "type[CpuBackend]":
+    from ..backends.cpu.backend import CpuBackend
+
+    return CpuBackend
+
+
+def kernels_for(device: torch.device) -> "Kernels | None":
+    """None means torch operations."""
+    return _choose(current_backend(), device)
+
+
+def backend(device: torch.device | str | None = None) -> str:
+    """Which kernels will run on `device` (by default the current GPU, if there is one), as one line."""
+    device = _resolved(device)
+    kernels = kernels_for(device)
+    parts = {
+        "cute": "products in CuTe DSL, other passes in Triton",
+        "triton": "products and other passes in Triton",
+        "llvm": "products and other passes as compiled loops",
+        "torch": "torch operations",
+    }
+    name = kernels.name if kernels else "llvm" if uses_llvm(device) else "torch"
+    return f"{name}: {parts[name]}, on {torch.cuda.get_device_name(device) if device.type == 'cuda' else device}"
+
+
+def backend_report(device: torch.device | str | None = None) -> list[str]:
+    """`backend()`, then why each faster backend is not used."""
+    device = _resolved(device)
+    kernels = kernels_for(device)
+    faster = _FASTEST_FIRST[: _FASTEST_FIRST.index(kernels.name)] if kernels else _FASTEST_FIRST
+    forced = f"the backend is forced to {current_backend()}"
+    return [backend(device), *(f"not {x}: {_missing(x, device) or _fault(x, device) or forced}" for x in faster)]
+
+
+def _resolved(device: torch.device | str | None) -> torch.device:
+    return torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+
+
+@cache
+def _choose(wanted: str, device: torch.device) -> "Kernels | None":
+    if wanted == "torch" or (wanted == "auto" and device.type != "cuda"):
+        return None
+    if wanted != "auto":
+        if problem := _missing(wanted, device) or _fault(wanted, device):
+            raise RuntimeError(f"the backend is forced to {wanted!r}, which cannot run on {device}: {problem}.")
+        return _load(wanted, device)
+    present = [name for name in _FASTEST_FIRST if not _missing(name, device)]
+    chosen = next((name for name in present if not _fault(name, device)), None)
+    if present and chosen != present[0]:
+        fault = _fault(present[0], device)
+        warnings.warn(
+            f"dmuon_fx falls back from its {present[0]} backend: {fault}. Run `python -m dmuon_fx`.", stacklevel=2
+        )
+    return _load(chosen, device) if chosen else None
+
+
+def _missing(name: str, device: torch.device) -> str | None:
+    """What the backend needs and this machine lacks."""
+    interpreted = name == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    if not interpreted:
+        if device.type != "cuda" or torch.version.hip:
+            return "it needs an NVIDIA GPU"
+        major = torch.cuda.get_device_capability(device)[0]
+        if major < 8 or (name == "cute" and major != 9):
+            return "it needs an SM90 GPU (H100, H200)" if name == "cute" else "it needs an SM80 GPU or newer"
+    if not find_spec("triton"):
+        return "Triton is not installed; it comes with CUDA builds of torch"
+    if name == "cute" and not find_spec("cutlass"):
+        return "CuTe DSL is not installed; install dmuon-fx with its [syrk] extra"
+    return None
+
+
+@cache
+def _fault(name: str, device: torch.device) -> str | None:
+    """Compiles and launches one small kernel, so that a broken toolchain shows before a step has written anything."""
+    if name == "cute" and (fault := _fault("triton", device)):
+        return fault
+    try:
+        in_plain_torch(lambda: _load(name, device).probe())
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return f"it is broken ({type(error).__name__}: {error})"
+    return None
+
+
+@cache
+def _load(name: str, device: torch.device) -> "Kernels":
+    if name == "cute":
+        from ..kernels.syrk.sm90.kernels import HopperKernels
+
+        return HopperKernels(device)
+    from ..kernels.syrk.triton_products import TritonKernels
+
+    return TritonKernels(device)

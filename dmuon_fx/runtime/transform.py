@@ -1,0 +1,71 @@
+"""`Transform`: a chain of stages, and the ways to call it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from ..cache import LruCache
+from ..plan.compensation import COMPENSATION
+from ..plan.plan import Plan
+from ..plan.planner import make_plan
+from ..plan.stages import Node, Stage, flat_stages
+from ..plan.state import State, initial_state
+from ..plan.tree import PyTree, flatten, leaf_paths
+from ..sharding.group import world
+from ..sharding.owners import distribute
+from . import call
+from .checks import check_untied, describe
+from .compile import compilable
+from .explain import explain
+
+# A meta-gradient or an ensemble calls `init` on every iteration.
+_plans: LruCache[Plan] = LruCache(8)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Transform:
+    """A pure function from gradients and state to updates and state. Build one with `fx.chain` and its relatives."""
+
+    nodes: tuple[Node, ...]
+
+    def __repr__(self) -> str:
+        return f"Transform({', '.join(stage.name for stage in flat_stages(self.nodes))})"
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        """Every stage by its position in a plan."""
+        return [*flat_stages(self.nodes), COMPENSATION]
+
+    def plan(self, params: PyTree) -> Plan:
+        values, tree = flatten(params)
+        paths = leaf_paths(tree)
+        leaves = describe("params", paths, values)
+        check_untied(paths, values)
+        return _plans.get((self.nodes, tree, leaves, world()), lambda: distribute(make_plan(self.nodes, leaves, tree)))
+
+    @compilable
+    def init(self, params: PyTree) -> State:
+        """The state before the first step: nested dicts of tensors."""
+        return initial_state(self.plan(params), [p.detach() for p in flatten(params)[0] if isinstance(p, Tensor)])
+
+    @compilable
+    def update(self, grads: PyTree, state: State, params: PyTree = None) -> tuple[PyTree, State]:
+        """The updates to add to `params`, and the next state. Changes none of its arguments."""
+        return call.update(self.nodes, self.stages, grads, state, params)
+
+    @compilable
+    def update_(self, grads: PyTree, state: State, params: PyTree = None) -> None:
+        """`update` in place: writes the updates over `grads`, in their dtypes, and the next state into `state`."""
+        call.in_place(self.nodes, self.stages, grads, state, params, "grads")
+
+    @compilable
+    def step_(self, grads: PyTree, state: State, params: PyTree) -> None:
+        """Take one step in place: writes `params` and `state`, and leaves `grads` alone."""
+        if params is None:
+            raise ValueError("step_ writes the parameters, so it needs them. Call tx.step_(grads, state, params).")
+        call.in_place(self.nodes, self.stages, grads, state, params, "params")
+
+    def explain(self, params: PyTree) -> str:
+        """How a step on `params` will run: routing, matrices, passes, kernels and collectives."""
+        return explain(self.stages, self.plan(params))
