@@ -12,7 +12,13 @@ import dmuon_fx as fx
 from small_net import ByHand, Net, assert_same, loss_of, recipe, saved_and_loaded, train, twins
 
 
-@pytest.mark.parametrize("form", [Net.named_parameters, lambda model: dict(model.named_parameters()), lambda m: m])
+def names_apart(model):
+    """As torchtitan passes them."""
+    names, params = zip(*model.named_parameters(), strict=True)
+    return [{"params": list(params), "param_names": list(names), "capturable": True}]
+
+
+@pytest.mark.parametrize("form", [Net.named_parameters, lambda m: dict(m.named_parameters()), lambda m: m, names_apart])
 def test_it_takes_the_steps_of_step_(target, form):
     model, tx = Net().to(target.device), recipe()
     opt, hand = fx.Optimizer(form(model), tx), ByHand(model, tx)
@@ -29,6 +35,7 @@ def test_each_branch_is_a_group_with_torchs_spelling():
     assert muon.pop("param_names") == ["up.weight", "down.weight"]
     assert adamw.pop("param_names") == ["embed.weight", "up.bias", "down.bias", "head.weight"]
     del muon["params"], adamw["params"]
+    assert muon.pop("capturable") is adamw.pop("capturable") is False
     assert muon == {"name": "muon", "lr": 1e-2, "momentum": 0.95, "weight_decay": 0.1}
     assert adamw == {"name": "adamw", "lr": 3e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.1}
 

@@ -27,10 +27,10 @@ class Optimizer(torch.optim.Optimizer):
     entries override the chain's values; each is split by branch.
     """
 
-    def __init__(self, params: NamedParams | Iterable[Group], tx: Transform) -> None:
+    def __init__(self, params: NamedParams | Iterable[Group], tx: Transform, *, capturable: bool = False) -> None:
         # Trainers wrap optimizers in proxies that forward reads but not writes, so all that changes is in the store.
         self._store = Store(chain(tx))
-        self._allocates = True
+        self._allocates, self._capturable = True, capturable
         whole = isinstance(params, nn.Module | Mapping | Tensor)
         super().__init__([{"params": params}] if whole else params, {})  # type: ignore[arg-type]
         # Set last, or torch would copy them into every group. OneCycleLR looks here to choose what it cycles.
@@ -67,7 +67,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         """Add named parameters, as one group for each branch that they take."""
-        named = _with_names(param_group["params"])
+        params, names = param_group["params"], param_group.get("param_names")
+        named = _with_names(params if names is None else zip(names, params, strict=True))
+        param_group = {"capturable": self._capturable, **param_group}
         everything = dict(self._named())
         for name, param in named:
             if name in everything:
@@ -119,7 +121,7 @@ class Optimizer(torch.optim.Optimizer):
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("defaults", "param_groups", "_store", "_allocates")}
+        return {key: getattr(self, key) for key in ("defaults", "param_groups", "_store", "_allocates", "_capturable")}
 
     def _named(self) -> list[tuple[str, Tensor]]:
         return [pair for group in self.param_groups for pair in zip(group["param_names"], group["params"], strict=True)]
