@@ -9,6 +9,10 @@ import torch
 import dmuon_fx as fx
 import oracle
 
+# The table in docs/method.md: each schedule's relative error on the kernels, and its largest singular value.
+DOCUMENTED = {fx.HALLEY: (0.2, 1.2), fx.halley(quintics=2): (0.35, 1.01), fx.POLAR_EXPRESS: (0.2, 1.17)}
+ERROR_IN_FLOAT32 = 0.004
+
 
 def hard_matrix(chance, largest):
     rows, cols = (
@@ -28,7 +32,7 @@ def hard_matrix(chance, largest):
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize("schedule", [fx.HALLEY, fx.POLAR_EXPRESS, fx.halley(quintics=2)], ids=lambda s: s.name)
+@pytest.mark.parametrize("schedule", DOCUMENTED, ids=lambda s: s.name)
 def test_hard_matrices_stay_within_the_documented_tolerance(target, schedule):
     count, largest = (150, 700) if target.device == "cuda" else (6 if target.backend == "triton" else 60, 200)
     chance, worst = random.Random(0), {}
@@ -41,8 +45,9 @@ def test_hard_matrices_stay_within_the_documented_tolerance(target, schedule):
         worst[kind] = tuple(map(max, found, worst.get(kind, found)))
     print("worst", target, schedule.name, {kind: [round(value, 4) for value in pair] for kind, pair in worst.items()})
     top, error = map(max, *worst.values())
-    assert top < 1.2
-    assert error < (0.5 if target.gpu_kernels else 0.02)
+    error_in_16_bits, largest_singular_value = DOCUMENTED[schedule]
+    assert top < largest_singular_value
+    assert error < (error_in_16_bits if target.gpu_kernels else ERROR_IN_FLOAT32)
 
 
 @pytest.mark.gpu
