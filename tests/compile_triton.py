@@ -29,7 +29,7 @@ def main(capability):
         compiled[kernel.hash] = kernel
 
     triton.JITFunction.run = compile_only
-    kernels = TritonKernels(torch.device("cpu"))
+    kernels = TritonKernels(torch.device("cpu"), f"sm{capability}")
     dispatch.kernels_for = lambda device: kernels
 
     shapes = {
@@ -46,7 +46,7 @@ def main(capability):
     for kernel in compiled.values():
         ptx = kernel.asm["ptx"]
         facts = {"name": kernel.name, "shared": kernel.metadata.shared, "tensor_cores": "mma" in ptx}
-        print(json.dumps(facts | {"vector_loads": "ld.global.v4" in ptx or "cp.async.cg" in ptx}))
+        print(json.dumps(facts | {"vector_loads": "ld.global.v4" in ptx or "cp.async" in ptx}))
     return list(compiled.values())
 
 

@@ -14,7 +14,7 @@ CUDA = torch.device("cuda", 0)
 
 class Fake:
     def __init__(self, name, broken):
-        self.name, self.broken = name, broken
+        self.name, self.broken, self.device = name, broken, torch.device("cpu")
 
     def probe(self):
         if self.name in self.broken:

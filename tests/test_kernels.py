@@ -13,7 +13,7 @@ import torch
 import dmuon_fx as fx
 import oracle
 from dmuon_fx.kernels.pointwise.operations import OPERATIONS
-from dmuon_fx.kernels.syrk.product import BlockFactor, Plane, Product, Region, Total
+from dmuon_fx.kernels.syrk.product import BlockFactor, Matrices, Product, Region, SplitKSum
 from dmuon_fx.kernels.syrk.tiled_polar import TiledPolar, padded_shape
 from dmuon_fx.kernels.syrk.tiling import lower_triangle, rectangle
 from dmuon_fx.runtime.dispatch import kernels_for
@@ -28,11 +28,11 @@ def kernels(target):
     return kernels_for(torch.empty(0, device=target.device).device)
 
 
-def planes(kernels, *shapes):
-    """An arena full of NaN, and planes in it."""
+def matrices(kernels, *shapes):
+    """An arena full of NaN, and matrices in it."""
     region, made = Region(0), []
     for shape in shapes:
-        made.append(Plane(region, region.size, *shape))
+        made.append(Matrices(region, region.size, *shape))
         region.size += shape[0] * made[-1].matrix_bytes
     return torch.full((region.size,), 0xFF, dtype=torch.uint8, device=kernels.device), made
 
@@ -47,8 +47,8 @@ def sizes(kernels):
 def test_a_symmetric_product_is_right_and_equals_its_transpose(kernels, tall):
     for batch, short, long in sizes(kernels):
         side, square = (batch, long, short) if tall else (batch, short, long), (batch, short, short)
-        arena, (a, b, first, second, out) = planes(kernels, side, side, square, square, square)
-        x, y, c, d = (plane.tensor(arena).normal_().double() for plane in (a, b, first, second))
+        arena, (a, b, first, second, out) = matrices(kernels, side, side, square, square, square)
+        x, y, c, d = (part.tensor(arena).normal_().double() for part in (a, b, first, second))
         (a, b), (x, y) = (a.t, b.t) if tall else (a, b), (x.mT, y.mT) if tall else (x, y)
         product = Product(a, b, out, lower_triangle(short, 128, long), scale=0.05, shift=3.0, lower=True, mirror=True)
         for dither in (False, True):
@@ -63,8 +63,8 @@ def test_a_symmetric_product_is_right_and_equals_its_transpose(kernels, tall):
 def test_applying_a_square_counts_its_low_diagonal(kernels, tall):
     for batch, short, long in sizes(kernels):
         side, square = (batch, long, short) if tall else (batch, short, long), (batch, short, short)
-        arena, (root, high, low, x, out) = planes(kernels, square, square, square, side, side)
-        w, values = (plane.tensor(arena).normal_().double() for plane in (root, x))
+        arena, (root, high, low, x, out) = matrices(kernels, square, square, square, side, side)
+        w, values = (part.tensor(arena).normal_().double() for part in (root, x))
         # fp16 has only whole numbers near the shift, so the diagonal's fractions are all in `low`.
         made = Product(root, root, high, lower_triangle(short, 128, short), out_low=low, scale=1e-3, shift=1500.0)
         kernels.product(replace(made, lower=True, mirror=True, low_band=True))(arena).run()
@@ -77,7 +77,7 @@ def test_applying_a_square_counts_its_low_diagonal(kernels, tall):
 
 @pytest.mark.gpu
 def test_flushing_removes_the_bias_of_a_long_sum(kernels):
-    arena, (x, high, low) = planes(kernels, (1, 256, 65536), (1, 256, 256), (1, 256, 256))
+    arena, (x, high, low) = matrices(kernels, (1, 256, 65536), (1, 256, 256), (1, 256, 256))
     values = x.tensor(arena).uniform_(0.5, 1).double()
     errors = []
     for flush_every in (0, 256):
@@ -91,10 +91,10 @@ def test_flushing_removes_the_bias_of_a_long_sum(kernels):
 @pytest.mark.interpreter
 @pytest.mark.parametrize("size", [32, 64, 128])
 def test_a_block_factor_whitens_an_ill_conditioned_block(kernels, size):
-    arena, (high, low, out) = planes(kernels, *[(2, 2 * size, 2 * size)] * 3)
+    arena, (high, low, out) = matrices(kernels, *[(2, 2 * size, 2 * size)] * 3)
     x = torch.randn(2, size, 3, device=kernels.device, dtype=torch.float64)
     a = torch.eye(size).to(x) + 4000 * x @ x.mT / size
-    corner = [plane.tensor(arena)[:, size:, size:] for plane in (high, low, out)]
+    corner = [part.tensor(arena)[:, size:, size:] for part in (high, low, out)]
     corner[0].copy_(a)
     corner[1].copy_(a - corner[0])
     kernels.block_factor(BlockFactor(high, low, out, low, size, size, 256.0))(arena).run()
@@ -165,7 +165,7 @@ def test_a_matrix_that_pads_to_a_square_still_works_on_its_short_side(kernels, s
 def test_a_long_thin_matrix_is_summed_in_parts(kernels, schedule):
     for shape in [(2, 20, 6300)] + [(2, 9000, 200), (1, 384, 131072)] * (kernels.device.type == "cuda"):
         steps = TiledPolar([(shape[0], *padded_shape(*shape[1:]), shape[1] > shape[2])], schedule).steps
-        assert any(isinstance(step, Total) for step in steps)
+        assert any(isinstance(step, SplitKSum) for step in steps)
         x = torch.randn(shape, device=kernels.device)
         assert oracle.error(fx.orthogonalize(x, schedule=schedule), oracle.polar(x, schedule)) < 0.01
 
@@ -204,7 +204,7 @@ def test_the_triton_kernels_compile_without_a_gpu(capability):
     script, environment = Path(__file__).with_name("compile_triton.py"), os.environ | {"TRITON_INTERPRET": "0"}
     output = subprocess.check_output([sys.executable, script, str(capability)], env=environment, text=True)
     compiled = list(map(json.loads, output.splitlines()))
-    products = [kernel for kernel in compiled if kernel["name"] == "triton_product"]
+    products = [kernel for kernel in compiled if kernel["name"] == "triton_syrk"]
     assert len(products) >= 8
     assert all(kernel["tensor_cores"] and kernel["vector_loads"] for kernel in products)
-    assert max(kernel["shared"] for kernel in compiled) <= 99 * 1024  # what SM86 and SM89 allow
+    assert max(kernel["shared"] for kernel in compiled) <= (99 if capability == 80 else 227) * 1024

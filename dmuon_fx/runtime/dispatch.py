@@ -14,6 +14,7 @@ from ..backends import cpu
 from ..backends.step import Backend, Step
 from ..backends.torch.backend import TorchBackend
 from ..cache import LruCache
+from ..devices import architecture_of, nvidia_capability
 from ..modes import vmap_size
 from ..plan.trace import in_plain_torch
 from ..settings import current_backend
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from ..kernels.syrk.product import Kernels
 
 _FASTEST_FIRST = ("cute", "triton")
+_AMD = ("gfx942", "gfx950")  # not MI200 (gfx90a), whose matrix cores flush fp16's subnormals, and so most lo parts
+_TESTED = ("sm90", "cpu")  # the tests have run on these; the CPU is Triton's interpreter
 
 
 def backend_for(step: Step, programs: LruCache[Any]) -> Backend:
@@ -42,7 +45,7 @@ def backend_for(step: Step, programs: LruCache[Any]) -> Backend:
 
 
 def _is_ensemble(step: Step) -> bool:
-    """VmapBatch that share their gradients and state share most of the work too, which torch then does only once."""
+    """Whether vmap batches a gradient or the state. If not, torch operations do most of the work only once."""
     tensors = (x for x in chain(step.updates, step.state) if x is not None)
     return not step.in_place and vmap_size() > 0 and any(map(is_batchedtensor, tensors))
 
@@ -119,15 +122,14 @@ def _choose(wanted: str, device: torch.device) -> "Kernels | None":
 
 def _missing(name: str, device: torch.device) -> str | None:
     """What the backend needs and this machine lacks."""
-    interpreted = name == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-    if not interpreted:
-        if device.type != "cuda" or torch.version.hip:
-            return "it needs an NVIDIA GPU"
-        major = torch.cuda.get_device_capability(device)[0]
-        if major < 8 or (name == "cute" and major != 9):
-            return "it needs an SM90 GPU (H100, H200)" if name == "cute" else "it needs an SM80 GPU or newer"
+    architecture = architecture_of(device)
+    interpreted = architecture == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    if name == "cute" and architecture != "sm90":
+        return "it needs an NVIDIA GPU with SM90 (H100, H200)"
+    if not (interpreted or nvidia_capability(architecture) >= 80 or architecture in _AMD):
+        return "it needs an NVIDIA GPU with SM80 or newer, or an AMD gfx942 or gfx950"
     if not find_spec("triton"):
-        return "Triton is not installed; it comes with CUDA builds of torch"
+        return "Triton is not installed; it comes with CUDA and ROCm builds of torch"
     if name == "cute" and not find_spec("cutlass"):
         return "CuTe DSL is not installed; install dmuon-fx with its [syrk] extra"
     return None
@@ -135,16 +137,24 @@ def _missing(name: str, device: torch.device) -> str | None:
 
 @cache
 def _fault(name: str, device: torch.device) -> str | None:
-    """Compiles and launches one small kernel, so that a broken toolchain shows before a step has written anything."""
+    """Tries the kernels, so that a broken toolchain or a wrong result shows before a step has written anything."""
     if name == "cute" and (fault := _fault("triton", device)):
         return fault
     try:
-        in_plain_torch(lambda: _load(name, device).probe())
+        in_plain_torch(lambda: _try(_load(name, device)))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         return f"it is broken ({type(error).__name__}: {error})"
     return None
+
+
+def _try(kernels: "Kernels") -> None:
+    kernels.probe()
+    if architecture_of(kernels.device) not in _TESTED:
+        from .self_check import check_by_value
+
+        check_by_value(kernels)
 
 
 @cache

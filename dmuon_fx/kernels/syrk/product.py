@@ -1,7 +1,7 @@
-"""The three things that a backend must do for orthogonalization, described as data.
+"""The three kinds of launch that orthogonalization needs, described as data: SYRK or GEMM, Cholesky block, split-K sum.
 
 Every matrix is fp16 and padded to whole tiles, so no kernel has a ragged edge. Where fp16 is too coarse, a value is
-the sum of two planes, `high + low`.
+the sum of two fp16 numbers: its hi part, and its lo part, which is what rounding lost.
 """
 
 from collections.abc import Hashable
@@ -29,7 +29,7 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Plane:
+class Matrices:
     """`[batch, rows, cols]` in fp16, `start` bytes into a region. If transposed, it is used with its sides swapped."""
 
     region: Region
@@ -48,10 +48,10 @@ class Plane:
         return 2 * self.rows * self.cols
 
     @property
-    def t(self) -> "Plane":
+    def t(self) -> "Matrices":
         return replace(self, transposed=not self.transposed)
 
-    def slice(self, first: int, count: int) -> "Plane":
+    def slice(self, first: int, count: int) -> "Matrices":
         return replace(self, start=self.start + first * self.matrix_bytes, batch=count)
 
     def tensor(self, arena: Tensor) -> Tensor:
@@ -67,22 +67,22 @@ class Product:
     A tile may overwrite a part of `A` that no other tile reads.
     """
 
-    a: Plane
-    b: Plane
-    out: Plane
+    a: Matrices
+    b: Matrices
+    out: Matrices
     tiles: np.ndarray
     """One `(row, col, first k, end k)` for each tile of one matrix."""
     tile_shape: tuple[int, int] = (TILE, TILE)
-    a_low: Plane | None = None
-    """With `b_low`, three products make up the split one. Alone, it was stored as a `low_band`."""
-    b_low: Plane | None = None
-    out_low: Plane | None = None
-    """Gets what rounding `out` lost."""
+    a_low: Matrices | None = None
+    """With `b_low`, the product is split: lo·hi + hi·lo + hi·hi. Alone, it was stored as a `low_band`."""
+    b_low: Matrices | None = None
+    out_low: Matrices | None = None
+    """Gets the lo part of the result."""
     scale: float = 1.0
-    addends: tuple[tuple[float, Plane], ...] = ()
+    addends: tuple[tuple[float, Matrices], ...] = ()
     shift: float = 0.0
     a_low_weight: float = 0.0
-    """The diagonal of a lone `a_low` is added with this weight."""
+    """The diagonal of a lone `a_low`, or its whole band, is added with this weight."""
     low_band: bool = False
     """`out_low` is kept only in blocks on the diagonal, whose size is the backend's."""
     factors: Region | None = None
@@ -97,14 +97,17 @@ class Product:
     Without `out_low`, it equals its transpose exactly: later products would amplify any difference.
     """
     dither: bool = False
-    """Away from the diagonal, round by position, so that equal entries do not all err the same way."""
+    """Away from the diagonal, round by position, so that equal entries do not all err the same way.
+
+    It leaves no lo part there.
+    """
     flush_every: int = 0
     """Tensor cores truncate as they accumulate. If set, partial sums are rounded after this many terms."""
     part_depth: int = 0
-    """If set, the tiles cut each sum into parts this long, and `out` has a matrix for each part."""
+    """Split-K. If set, the tiles cut each sum into parts this long, and `out` has a matrix for each part."""
 
     @property
-    def padded_addends(self) -> tuple[tuple[float, Plane], ...]:
+    def padded_addends(self) -> tuple[tuple[float, Matrices], ...]:
         """One compiled kernel takes any number of them, and reads only the real ones."""
         return (*self.addends, *[(0.0, self.out)] * (MOST_ADDENDS - len(self.addends)))
 
@@ -115,13 +118,15 @@ class Product:
         return matrix * (self.out.batch // self.a.batch) + first_k // self.part_depth
 
     @property
-    def planes(self) -> list[Plane]:
+    def operands(self) -> list[Matrices]:
         named = (self.a, self.b, self.out, self.a_low, self.b_low, self.out_low)
-        return [*filter(None, named), *(plane for _, plane in self.addends)]
+        return [*filter(None, named), *(addend for _, addend in self.addends)]
+
+    planes = operands  # old name
 
     @property
     def flushes(self) -> bool:
-        return 0 < self.flush_every < (self.tiles[:, 3] - self.tiles[:, 2]).max()
+        return 0 < self.flush_every < int((self.tiles[:, 3] - self.tiles[:, 2]).max())
 
     def factor_tensor(self, arena: Tensor) -> Tensor:
         first = self.factors.offset // 4 + self.first_factor if self.factors else 0
@@ -136,36 +141,44 @@ class BlockFactor:
     each row is stretched by what rounding did to its diagonal entry: unlike that rounding, this cannot uncover a spike.
     """
 
-    high: Plane
-    low: Plane
-    out: Plane
-    out_low: Plane
+    high: Matrices
+    low: Matrices
+    out: Matrices
+    out_low: Matrices
     corner: int
     size: int
     gain: float
 
     @property
-    def planes(self) -> list[Plane]:
+    def operands(self) -> list[Matrices]:
         return [self.high, self.low, self.out, self.out_low]
+
+    planes = operands  # old name
 
 
 @dataclass(frozen=True)
-class Total:
-    """`out = Σ parts + shift·I`, where each matrix has an equal run of the parts. Both have low planes, or neither."""
+class SplitKSum:
+    """`out = Σ parts + shift·I`, where each matrix has as many consecutive parts. Both have lo parts, or neither."""
 
-    parts: Plane
-    parts_low: Plane | None
-    out: Plane
-    out_low: Plane | None
+    parts: Matrices
+    parts_low: Matrices | None
+    out: Matrices
+    out_low: Matrices | None
     shift: float
 
     @property
-    def planes(self) -> list[Plane]:
+    def operands(self) -> list[Matrices]:
         return [*filter(None, (self.parts, self.parts_low, self.out, self.out_low))]
+
+    planes = operands  # old name
+
+
+Plane = Matrices  # old name
+Total = SplitKSum  # old name
 
 
 class Kernels(Hashable, Protocol):
-    """A backend. A launch that is not `alone` will share the device with other streams' work."""
+    """The kernels of one device. A launch that is not `alone` will share the device with other streams' work."""
 
     name: str
     device: torch.device
@@ -177,4 +190,6 @@ class Kernels(Hashable, Protocol):
 
     def block_factor(self, factor: BlockFactor) -> Launch: ...
 
-    def total(self, total: Total) -> Launch: ...
+    def split_k_sum(self, step: SplitKSum) -> Launch: ...
+
+    def total(self, step: SplitKSum) -> Launch: ...  # old name

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from ...polar import Schedule, polar
-from .product import TILE, BlockFactor, Plane, Product, Region, Total
+from .product import TILE, BlockFactor, Matrices, Product, Region, SplitKSum
 from .tiling import lower_triangle, rectangle, tiles
 
 # The Halley step magnifies errors in its Gram matrix and factorisation by k, about 12,000.
 _GRAM_FLUSH = 256
 _FINE_FLUSH = 128  # for the factorisation, and for a short side too small to average errors away
 _DEEPEST_PART = 16384  # beyond this, what a flush leaves in the accumulator is large enough to matter
-# Keeps the inverse factor's low plane out of fp16's subnormals.
+# Keeps the inverse factor's lo part out of fp16's subnormals.
 _FACTOR_GAIN = 256.0
 # Few rows cannot average rounding errors away, and small squares cost little, so up to here they are all split.
 _SPLIT_HALLEY_SIDE = 640
-# A Gram product with few tiles is cut along its depth, into about this many.
+# Split-K: a Gram product with few tiles is cut along its depth, into about this many.
 _TILES_TO_FILL_A_GPU = 128
 _SHALLOWEST_PART = 2048
 
@@ -37,15 +37,19 @@ def padded_shape(rows: int, cols: int) -> tuple[int, int]:
 class Stacks:
     """Stacks of matrices with one short side, each with that side first."""
 
-    planes: tuple[Plane, ...]
+    matrices: tuple[Matrices, ...]
     factors: Region | None = None
     """If set, each matrix stands for itself times its float32 here."""
+
+    planes = property(lambda self: self.matrices)  # old name
 
 
 @dataclass(frozen=True)
 class Square:
-    high: Plane
-    low: Plane | None = None
+    """A batch of square matrices, as their hi parts and perhaps their lo parts."""
+
+    high: Matrices
+    low: Matrices | None = None
 
     @property
     def t(self) -> "Square":
@@ -69,7 +73,7 @@ class TiledPolar:
         self.tile = min(self.side, TILE)
         self.batch = sum(stack[0] for stack in stacks)
         self.all_split = self.side <= (_SPLIT_HALLEY_SIDE if schedule.rational else TILE)
-        self.steps: list[Product | BlockFactor | Total] = []
+        self.steps: list[Product | BlockFactor | SplitKSum] = []
         self.factors = Region(4 * self.batch)
         self.source = Stacks(self._new_stacks(), self.factors)
         self.result = polar(self, self.source, schedule)
@@ -77,13 +81,13 @@ class TiledPolar:
     def gram(self, x: Stacks, scale: float = 1.0, shift: float = 0.0, to_invert: bool = False) -> Square:
         out = self._new_square(split=to_invert)
         flush_every = _GRAM_FLUSH if self.side > 2 * TILE else _FINE_FLUSH
-        for plane, first in self._numbered(x):
-            depth, own = max(plane.rows, plane.cols), out.slice(first, plane.batch)
-            part_depth = self._part_depth(plane.batch, depth)
-            sums = self._new_square(to_invert, plane.batch * -(-depth // part_depth)) if part_depth else own
+        for stack, first in self._numbered(x):
+            depth, own = max(stack.rows, stack.cols), out.slice(first, stack.batch)
+            part_depth = self._part_depth(stack.batch, depth)
+            sums = self._new_square(to_invert, stack.batch * -(-depth // part_depth)) if part_depth else own
             product = Product(
-                plane,
-                plane,
+                stack,
+                stack,
                 sums.high,
                 lower_triangle(self.side, self.tile, depth, part_depth),
                 (self.tile, self.tile),
@@ -100,7 +104,7 @@ class TiledPolar:
             )
             self.steps.append(product)
             if part_depth:
-                self.steps.append(Total(sums.high, sums.low, own.high, own.low, shift))
+                self.steps.append(SplitKSum(sums.high, sums.low, own.high, own.low, shift))
         return out
 
     def _part_depth(self, batch: int, depth: int) -> int:
@@ -111,9 +115,9 @@ class TiledPolar:
         return -(-spans // parts) * _SHALLOWEST_PART if parts > 1 else 0
 
     def inverse(self, a: Square) -> Square:
-        # L's low plane and then W's take the place of A's, unless a later product will read that.
-        low = self._new_plane() if self.all_split else a.low
-        factor, w = Square(self._new_plane(), low), Square(self._new_plane(), low)
+        # L's lo part and then W's take the place of A's, unless a later product will read that.
+        low = self._new_part() if self.all_split else a.low
+        factor, w = Square(self._new_part(), low), Square(self._new_part(), low)
         self._cholesky(a, factor, w)
         self._invert_triangle(factor, w)
         # W is zero above its diagonal. In the upper triangle of WᵀW, the tiles of a column are equally deep.
@@ -174,7 +178,7 @@ class TiledPolar:
             out,
             lower_triangle(self.side, self.tile, self.side),
             scale=scale,
-            addends=tuple((weight, plane) for weight, x in terms for plane in (x.high, x.low) if plane),
+            addends=tuple((weight, part) for weight, x in terms for part in (x.high, x.low) if part),
             shift=shift,
             a_low_weight=sum((weight for weight, x in addends if x is a and a.low and banded), 0.0),
             low_band=to_apply,
@@ -186,14 +190,14 @@ class TiledPolar:
 
     def apply(self, q: Square, x: Stacks) -> Stacks:
         result = Stacks(self._new_stacks())
-        for (plane, first), out in zip(self._numbered(x), result.planes, strict=True):
+        for (stack, first), out in zip(self._numbered(x), result.matrices, strict=True):
             product = Product(
-                q.high.slice(first, plane.batch),
-                plane.t,
+                q.high.slice(first, stack.batch),
+                stack.t,
                 out,
-                rectangle(self.side, self.tile, max(plane.rows, plane.cols)),
+                rectangle(self.side, self.tile, max(stack.rows, stack.cols)),
                 (self.tile, TILE),
-                a_low=q.low and q.low.slice(first, plane.batch),
+                a_low=q.low and q.low.slice(first, stack.batch),
                 factors=x.factors,
                 first_factor=first,
                 factor_power=1 if x.factors else 0,
@@ -208,20 +212,20 @@ class TiledPolar:
     def _as_operand(self, x: Square) -> Square:
         return x if self.all_split else Square(x.high)
 
-    def _numbered(self, x: Stacks) -> list[tuple[Plane, int]]:
-        firsts = accumulate((plane.batch for plane in x.planes), initial=0)
-        return list(zip(x.planes, firsts, strict=False))
+    def _numbered(self, x: Stacks) -> list[tuple[Matrices, int]]:
+        firsts = accumulate((stack.batch for stack in x.matrices), initial=0)
+        return list(zip(x.matrices, firsts, strict=False))
 
-    def _new_stacks(self) -> tuple[Plane, ...]:
-        region, planes = Region(0), []
+    def _new_stacks(self) -> tuple[Matrices, ...]:
+        region, stacks = Region(0), []
         for count, rows, cols, tall in self.stacks:
-            planes.append(Plane(region, region.size, count, rows, cols, transposed=tall))
-            region.size += count * planes[-1].matrix_bytes
-        return tuple(planes)
+            stacks.append(Matrices(region, region.size, count, rows, cols, transposed=tall))
+            region.size += count * stacks[-1].matrix_bytes
+        return tuple(stacks)
 
-    def _new_plane(self, batch: int | None = None) -> Plane:
+    def _new_part(self, batch: int | None = None) -> Matrices:
         batch = batch or self.batch
-        return Plane(Region(2 * batch * self.side**2), 0, batch, self.side, self.side)
+        return Matrices(Region(2 * batch * self.side**2), 0, batch, self.side, self.side)
 
     def _new_square(self, split: bool = False, batch: int | None = None) -> Square:
-        return Square(self._new_plane(batch), self._new_plane(batch) if split or self.all_split else None)
+        return Square(self._new_part(batch), self._new_part(batch) if split or self.all_split else None)
