@@ -1,4 +1,4 @@
-"""The run whose checkpoints are in v1/. With dmuon_fx 0.3.0 on the path, running this file writes them."""
+"""The run whose checkpoints are in fixtures/v1. With dmuon_fx 0.3.0 on the path, running this file writes them."""
 
 import os
 import tempfile
@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 import dmuon_fx as fx
 
-FOLDER = Path(__file__).parent / "v1"
+FOLDER = Path(__file__).parent / "fixtures" / "v1"
 STEPS = 3
 
 

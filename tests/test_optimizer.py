@@ -35,6 +35,7 @@ def test_each_branch_is_a_group_with_torchs_spelling():
     assert muon.pop("param_names") == ["up.weight", "down.weight"]
     assert adamw.pop("param_names") == ["embed.weight", "up.bias", "down.bias", "head.weight"]
     del muon["params"], adamw["params"]
+    assert (muon.pop("chain"), adamw.pop("chain")) == ("muon", "adamw")
     assert muon.pop("capturable") is adamw.pop("capturable") is False
     assert muon == {"name": "muon", "lr": 1e-2, "momentum": 0.95, "weight_decay": 0.1}
     assert adamw == {"name": "adamw", "lr": 3e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.1}
@@ -77,8 +78,8 @@ def test_given_and_added_groups_are_split_by_branch_and_override_the_chain():
     assert [(group["name"], group["lr"]) for group in opt.param_groups] == [
         ("muon", 1e-3),
         ("adamw", 1e-3),
-        ("muon", 1e-2),
-        ("adamw", 1e-2),
+        ("muon-2", 1e-2),
+        ("adamw-2", 1e-2),
     ]
     halves = {"low": fx.muon(1e-3, weight_decay=0.1), "high": fx.muon(1e-2, weight_decay=0.1)}
     labels = {"embed": "low", "up": "low", "down": "high", "head": "high"}
@@ -116,12 +117,12 @@ def test_a_scheduler_drives_both_branches_as_it_drives_torchs_optimizers(attach)
     assert_same(model, hand.model)
 
 
-def test_a_groups_lr_multiplies_a_schedule_in_the_chain():
+def test_a_groups_lr_factor_multiplies_a_schedule_in_the_chain():
     model = Net()
     opt = fx.Optimizer(model, recipe(fx.warmup_linear(0.5, 2, 6)))
     assert [group["lr"] for group in saved_and_loaded(opt.state_dict())["param_groups"]] == [1.0, 1.0]
     for group in opt.param_groups:
-        group["lr"] = 0.25
+        group["lr_factor"] = 0.25
     tx = recipe(fx.warmup_linear(0.125, 2, 6))
     hand = ByHand(model, tx)
     for seed in range(4):

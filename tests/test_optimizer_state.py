@@ -5,12 +5,13 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 
 import dmuon_fx as fx
 import oracle
-from small_net import Net, assert_same, recipe, saved_and_loaded, train, twins
+from small_net import ByHand, Net, assert_same, loss_of, recipe, saved_and_loaded, train, twins
 
 
 def halving_trace():
@@ -91,10 +92,21 @@ def test_a_copy_continues_alike_and_shares_nothing(duplicate):
     assert_same(model, other)
 
 
-def test_the_state_is_not_allocated_by_asking_for_the_state_dict():
+def test_the_state_is_not_allocated_by_the_round_trip_that_accelerate_makes_before_sharding(monkeypatch):
+    assert fx.Optimizer(Net().to("meta"), recipe()).state_dict()["state"] == {}
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     opt = fx.Optimizer(Net(), recipe())
     opt.load_state_dict(opt.state_dict())
     assert opt.state_dict()["state"] == {}
+
+
+def test_a_state_dict_from_before_the_first_step_restarts_the_run():
+    (model, opt), _ = twins()
+    start = opt.state_dict()
+    train(model, opt, range(2))
+    opt.load_state_dict(start)
+    assert opt.chain_state["count"] == 0
+    assert not opt.state[model.up.weight]["momentum.m"].any()
 
 
 @pytest.mark.parametrize("steps", [0, 2])
@@ -167,3 +179,215 @@ def test_a_state_dict_of_another_chain_or_model_is_refused_and_changes_nothing()
             opt.load_state_dict(source_opt.state_dict())
     torch.testing.assert_close(opt.chain_state, before, rtol=0, atol=0)
     assert opt.param_groups[0]["lr"] == 1e-2
+
+
+def restart_in_place(opt, param):
+    for value in opt.state[param].values():
+        value.zero_()
+
+
+def restart_by_assignment(opt, param):
+    opt.state[param] = {}
+
+
+@pytest.mark.parametrize(
+    "restart",
+    [lambda opt, p: opt.state.pop(p), lambda opt, p: opt.state[p].clear(), restart_in_place, restart_by_assignment],
+    ids=["removed", "cleared", "zeroed", "replaced"],
+)
+def test_restarting_any_parameter_leaves_the_chains_count_and_schedule_alone(restart):
+    tx = recipe(fx.warmup_linear(0.1, 20, 30))
+    model = Net()
+    opt, hand = fx.Optimizer(model, tx), ByHand(model, tx)
+    for seed, (name, param) in enumerate(model.named_parameters()):
+        restart(opt, param)
+        for stage in ("momentum", "scale_by_adam"):
+            for by_path in hand.state[stage].values():
+                by_path.get(name, torch.zeros(())).zero_()
+        train(model, opt, [seed])
+        hand.step(tx, seed)
+    assert opt.chain_state["count"] == 6
+    assert_same(model, hand.model)
+
+
+def test_clearing_the_whole_state_keeps_the_count_as_it_keeps_a_schedulers():
+    (model, opt), _ = twins()
+    train(model, opt, range(2))
+    opt.state.clear()
+    train(model, opt, [2])
+    assert (opt.chain_state["count"], opt.state[model.up.bias]["scale_by_adam.count"]) == (3, 1)
+
+
+def test_restarting_one_parameter_leaves_the_others_tensors_where_they_are():
+    (model, opt), _ = twins()
+    train(model, opt, [0])
+    kept = opt.state[model.up.weight]["momentum.m"]
+    del opt.state[model.down.weight]
+    train(model, opt, [1])
+    assert opt.state[model.up.weight]["momentum.m"] is kept
+
+
+def listed_trace():
+    """Its state names no parameter, and part of it is too large to be saved as text."""
+
+    def update(updates, state, params):
+        total = state[0] + sum(update.sum() for update in updates.values())
+        return {path: update * total.mean().cos() for path, update in updates.items()}, [total, state[1] + 1]
+
+    return fx.from_functions(lambda params: [torch.zeros(2000), torch.zeros(())], update)
+
+
+def test_state_that_belongs_to_no_parameter_outlives_every_entry_and_a_flattened_checkpoint():
+    (model, opt), (other, other_opt) = twins(fx.chain(listed_trace(), recipe()))
+    train(model, opt, range(2))
+    before = copy.deepcopy(opt.chain_state["from_functions"])
+    opt.state.clear()
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    saved = saved_and_loaded(get_optimizer_state_dict(model, opt, options=options))
+    set_optimizer_state_dict(other, other_opt, saved, options=options)
+    torch.testing.assert_close(other_opt.chain_state["from_functions"], before, rtol=0, atol=0)
+
+
+def test_state_that_a_trainer_casts_is_brought_back_to_its_dtype():
+    (model, opt), (plain, plain_opt) = twins()
+    train(model, opt, [0])
+    for entry in opt.state.values():
+        entry.update({key: value.double() for key, value in entry.items()})
+    train(model, opt, [1])
+    train(plain, plain_opt, [0, 1])
+    assert_same(model, plain)
+
+
+@pytest.mark.parametrize("prefix", ["_orig_mod", "module._orig_mod", "model"])
+def test_names_with_a_prefix_and_in_another_order_are_matched(prefix):
+    layers = [nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))) for _ in range(2)]
+    opt = fx.Optimizer(reversed(list(layers[0].named_parameters(prefix))), recipe())
+    other = fx.Optimizer(layers[1].named_parameters(), recipe())
+    layers[0](torch.randn(5, 4)).square().sum().backward()
+    opt.step()
+    other.load_state_dict(opt.state_dict())
+    for saved, loaded in zip(*(each.parameters() for each in layers), strict=True):
+        torch.testing.assert_close(other.state[loaded], opt.state[saved], rtol=0, atol=0)
+
+
+def test_renamed_parameters_go_by_position_unless_the_other_names_contradict_it():
+    params = {name: nn.Parameter(torch.ones(3)) for name in "abc"}
+    opt = fx.Optimizer(params, recipe())
+    for size, param in enumerate(params.values()):
+        param.grad = torch.full((3,), float(size))
+    opt.step()
+    renamed = fx.Optimizer(zip("abx", params.values(), strict=True), recipe())
+    renamed.load_state_dict(opt.state_dict())
+    torch.testing.assert_close(renamed.state[params["c"]], opt.state[params["c"]])
+    with pytest.raises(ValueError, match="'x' is not in both"):
+        fx.Optimizer(zip("bax", params.values(), strict=True), recipe()).load_state_dict(opt.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda key, x: x.half() if x.is_floating_point() else x, r"cast to torch\.float16"),
+        (lambda key, x: x.bfloat16(), r"count' .* cast to torch\.bfloat16"),
+        (lambda key, x: None if key == "scale_by_adam.count" else x, "this chain keeps"),
+    ],
+    ids=["float16", "bfloat16 count", "no count"],
+)
+def test_a_state_that_a_saver_spoiled_is_refused(spoil, message):
+    (model, opt), (_, other) = twins()
+    train(model, opt, [0])
+    saved = opt.state_dict()
+    for i, entry in saved["state"].items():
+        saved["state"][i] = {key: new for key, x in entry.items() if (new := spoil(key, x)) is not None}
+    with pytest.raises(ValueError, match=message):
+        other.load_state_dict(saved)
+
+
+def test_the_state_of_a_stage_that_the_chain_lacks_is_refused_but_a_clips_records_are_not():
+    model = Net()
+    plain = fx.Optimizer(model, fx.muon(0.01))
+    clipped, traced = fx.Optimizer(model, recipe()), fx.Optimizer(model, fx.chain(listed_trace(), recipe()))
+    for opt in (clipped, traced):
+        train(model, opt, [0])
+    plain.load_state_dict(clipped.state_dict())
+    assert plain.chain_state["count"] == 1
+    with pytest.raises(ValueError, match="belongs to no stage"):
+        plain.load_state_dict(traced.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("order", [list, reversed])
+def test_dcp_loads_into_a_fresh_optimizer_that_it_is_given_whole(tmp_path, order):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    opt, fresh = (fx.Optimizer(each(list(model.named_parameters())), recipe()) for each in (list, order))
+    model(torch.randn(5, 4)).square().sum().backward()
+    opt.step()
+    dcp.save({"o": opt}, checkpoint_id=tmp_path)
+    dcp.load({"o": fresh}, checkpoint_id=tmp_path)
+    torch.testing.assert_close(fresh.chain_state, opt.chain_state, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("splits", [("all", "halves"), ("halves", "all"), ("halves", "head")], ids="-".join)
+def test_a_flattened_checkpoint_resumes_on_another_pipeline_split(tmp_path, splits):
+    parts = {"all": ["embed up down head"], "halves": ["embed up", "down head"], "head": ["embed up down", "head"]}
+    tx = fx.chain(fx.segment_clip(None), fx.muon(fx.warmup_linear(0.1, 9, 20)))
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+
+    def stages(model, split):
+        modules = [nn.ModuleDict({name: getattr(model, name) for name in part.split()}) for part in parts[split]]
+        return [(module, fx.Optimizer(module.named_parameters(), tx)) for module in modules]
+
+    def flat(stages):
+        return {key: x for stage in stages for key, x in get_optimizer_state_dict(*stage, options=options).items()}
+
+    def step(model, stages, seed):
+        model.zero_grad()
+        loss_of(model, seed).backward()
+        for _, opt in stages:
+            opt.step()
+
+    before = stages(model := Net(), splits[0])
+    for seed in range(5):
+        step(model, before, seed)
+    dcp.save(flat(before), checkpoint_id=tmp_path)
+    after = stages(resumed := copy.deepcopy(model), splits[1])
+    dcp.load(loaded := flat(after), checkpoint_id=tmp_path)
+    for stage in after:
+        set_optimizer_state_dict(*stage, loaded, options=options)
+    step(model, before, 5)
+    step(resumed, after, 5)
+    assert [opt.chain_state["count"] for _, opt in after] == [6] * len(after)
+    torch.testing.assert_close(resumed.state_dict(), model.state_dict())
+
+
+def grow_embedding(model):
+    """In place, as transformers' resize_token_embeddings does."""
+    model.embed.weight.data = torch.cat([model.embed.weight.data, torch.zeros(2, 8)])
+
+
+def test_a_parameter_may_be_resized_after_the_state_was_read():
+    (model, opt), (plain, plain_opt) = twins()
+    assert len(opt.state) == 6
+    for each in ((model, opt), (plain, plain_opt)):
+        grow_embedding(each[0])
+        train(*each, [0])
+    assert_same(model, plain)
+
+
+def test_a_parameter_that_is_resized_in_mid_run_is_refused_until_its_entry_is_deleted():
+    (model, opt), _ = twins()
+    train(model, opt, [0])
+    grow_embedding(model)
+    with pytest.raises(ValueError, match=r"'embed\.weight' is \(11, 8\).*delete its entry"):
+        train(model, opt, [1])
+    del opt.state[model.embed.weight]
+    train(model, opt, [1])
+    assert [opt.state[p]["scale_by_adam.count"] for p in (model.embed.weight, model.head.weight)] == [1, 2]
+
+
+def test_a_state_dict_of_a_newer_format_is_refused():
+    (_, opt), _ = twins()
+    saved = opt.state_dict()
+    saved["param_groups"][0]["chain"] = '{"format": 3}'
+    with pytest.raises(ValueError, match="newer dmuon_fx"):
+        opt.load_state_dict(saved)

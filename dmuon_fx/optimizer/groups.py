@@ -1,156 +1,230 @@
-"""Param groups: which leaves share one, what it holds, and how its values reach the chain's stages."""
+"""Param groups: how a user's group is split by route, and which entries each part holds."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import inspect
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import count
-from operator import is_
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
-from ..plan.hyper import ByStage, Hyper, Scalar, check_hyper, resolve
-from ..plan.labels import label_leaves
-from ..plan.stages import Elementwise, Freeze, Node, Partition, Stage
-from ..plan.tree import Leaf
+from ..plan.hyper import Hyper
+from ..plan.labels import Route, route_leaves
+from ..plan.stages import Elementwise, Matrixwise
+from ..plan.tree import Leaf, flatten, leaf_paths
 from ..runtime.transform import Transform
+from ..transforms.muon import muon
 
 Group: TypeAlias = dict[str, Any]
 
-_UPPER_BOUNDS = {"lr": math.inf, "weight_decay": math.inf, "eps": math.inf, "momentum": 1, "beta1": 1, "beta2": 1}
+CHAIN = "chain"
+"""A group's branch of the chain. A state dict keeps the chain's own state under this key."""
+
+# Options of torch's and other authors' optimizers, with the value at which each changes nothing.
+_FOREIGN: dict[str, Any] = {"amsgrad": False, "maximize": False, "dampening": 0, "decoupled_weight_decay": True}
+_FOREIGN |= dict.fromkeys(["adjust_lr_fn", "ns_coefficients", "ns_steps", "use_muon"])
 
 
-@dataclass(frozen=True, order=True)
-class Branch:
-    """One way through a chain."""
-
-    positions: tuple[int, ...] = ()
-    labels: tuple[str, ...] = ()
-    frozen: bool = False
-
-
-def branches_of(nodes: tuple[Node, ...], leaves: Sequence[Leaf]) -> list[Branch]:
-    """Each leaf's branch. Unlike a plan, this asks nothing of a leaf but its labels, so frozen ones can be anything."""
-    found = {leaf.index: Branch() for leaf in leaves}
-
-    def walk(nodes: tuple[Node, ...], leaves: Sequence[Leaf], positions: Iterator[int]) -> None:
-        for node in nodes:
-            leaves = [leaf for leaf in leaves if not found[leaf.index].frozen]
-            if isinstance(node, Partition):
-                labels = label_leaves(node.labels, leaves)
-                for leaf, label in zip(leaves, labels, strict=True):
-                    found[leaf.index] = replace(found[leaf.index], labels=(*found[leaf.index].labels, label))
-                for label, inner in node.branches:
-                    walk(inner, [leaf for leaf, own in zip(leaves, labels, strict=True) if own == label], positions)
-                continue
-            position = next(positions)
-            for leaf in leaves:
-                so_far = found[leaf.index]
-                found[leaf.index] = Branch((*so_far.positions, position), so_far.labels, isinstance(node, Freeze))
-
-    walk(nodes, leaves, count())
-    return list(found.values())
+def named_params(groups: Sequence[Group]) -> dict[str, Tensor]:
+    for i, group in enumerate(groups):
+        if len(group.get("param_names", ())) != len(group["params"]):
+            raise ValueError(
+                f"param group {i} does not have a name in 'param_names' for each of its 'params'. "
+                "Change both lists together, or call add_param_group()."
+            )
+    return {name: p for group in groups for name, p in zip(group["param_names"], group["params"], strict=True)}
 
 
-def first_values(tx: Transform, branch: Branch) -> Group:
-    """A new group's entries, spelled as in torch.optim."""
-    values: Group = {"lr": 0.0} if branch.frozen else {}  # schedulers want one in every group
-    for name, position in _owners(tx, branch).items():
-        value = tx.stages[position].hyper[name]
-        values[name] = 1.0 if callable(value) else value
-    if "beta1" in values and "beta2" in values:
-        values["betas"] = (values.pop("beta1"), values.pop("beta2"))
-    return {"name": "/".join(branch.labels), **values}
+def paths_of(names: Iterable[str]) -> dict[str, str]:
+    """Each name without the prefixes that wrappers such as DDP and torch.compile add."""
+    tree = flatten(dict.fromkeys(names))[1]
+    return dict(zip(tree.entries(), leaf_paths(tree), strict=True))
 
 
-def _owners(tx: Transform, branch: Branch) -> dict[str, int]:
-    """For each of a group's hyperparameters, the stage that reads it: the last one that has that name."""
+def routes_of(tx: Transform, named: Mapping[str, Tensor]) -> dict[str, Route]:
+    """Unlike a plan, this asks nothing of a parameter but its labels, so frozen ones can be anything."""
+    paths = paths_of(named)
+    leaves = [Leaf(i, paths[name], p.shape, p.dtype, p.device) for i, (name, p) in enumerate(named.items())]
+    return dict(zip(named, route_leaves(tx.nodes, leaves)[0], strict=True))
+
+
+def readers_on(tx: Transform, route: Route) -> dict[str, int]:
+    """For each keyword that a group can set, the position of the last stage on the route that has it."""
     return {
         name: position
-        for position in branch.positions
-        if isinstance(tx.stages[position], Elementwise)
-        for name, value in tx.stages[position].hyper.items()
-        if name == "lr" or not callable(value)
+        for position in route.positions
+        for name in tx.stages[position].hyper_names
+        if name == "lr" or isinstance(tx.stages[position], Elementwise | Matrixwise)
     }
 
 
+def chain_values(tx: Transform, route: Route) -> dict[str, Hyper]:
+    return {name: tx.stages[position].hyper[name] for name, position in readers_on(tx, route).items()}
+
+
+def scheduled_on(tx: Transform, route: Route) -> list[str]:
+    return [name for name, value in chain_values(tx, route).items() if callable(value)]
+
+
+def default_entries(tx: Transform, route: Route) -> Group:
+    """A new group's entries, spelled as in torch.optim."""
+    values = chain_values(tx, route)
+    entries: Group = {name: value for name, value in values.items() if not callable(value)}
+    if callable(values.get("lr")):
+        entries |= {"lr": 1.0, "lr_factor": 1.0}
+    if "beta1" in entries and "beta2" in entries:
+        entries["betas"] = (entries.pop("beta1"), entries.pop("beta2"))
+    return {"lr": 0.0, **entries}  # schedulers want one in every group, a frozen one too
+
+
+def settable(tx: Transform, route: Route) -> set[str]:
+    """The entries that the stages on a route read."""
+    names = {*default_entries(tx, route), *scheduled_on(tx, route)}
+    return names | {"betas"} if {"beta1", "beta2"} <= names else names
+
+
+def chain_options(tx: Transform) -> dict[str, list[Any]]:
+    """Every key that reads as an option of the optimizer, with the values that the chain has for it.
+
+    Other keys belong to schedulers and trainers.
+    """
+    options: dict[str, list[Any]] = {key: [] for key in (*inspect.signature(muon).parameters, "lr_factor")}
+    for position, stage in enumerate(tx.stages):
+        own = {**stage.hyper, **getattr(stage, "options", {}), **default_entries(tx, Route((position,)))}
+        for key, value in own.items():
+            options.setdefault(key, []).append(value)
+    return {key: [value] for key, value in _FOREIGN.items()} | options
+
+
+def check_changes_nothing(where: str, key: str, value: Any, options: Mapping[str, list[Any]]) -> None:
+    """For an entry that no stage reads."""
+    if not any(is_same(value, own) for own in options[key]):
+        raise ValueError(
+            f"{where} sets {key!r} to {value!r}, but none of the stages that its parameters pass takes that from a "
+            "group. Remove it. Set it in the chain, with fx.partition() if it differs among parameters."
+        )
+
+
+def check_scheduled_lr(where: str, group: Group) -> None:
+    """Under a schedule, `lr` is 1. A scheduler that starts from there scales the schedule; a rate would be misread."""
+    if not (is_same(group["lr"], 1.0) or is_same(group["lr"], 0.0) or is_same(group.get("initial_lr"), 1.0)):
+        raise ValueError(
+            f"{where} sets lr to {group['lr']}, but the chain's lr is a schedule. Set the group's 'lr_factor' to "
+            "multiply the schedule, or give the chain a number."
+        )
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Equality that never waits for a device."""
+    if isinstance(a, tuple | list) and isinstance(b, tuple | list):
+        return len(a) == len(b) and all(map(is_same, a, b))
+    return a is b or (not isinstance(a, Tensor) and not isinstance(b, Tensor) and bool(a == b))
+
+
 @dataclass
-class _Reader:
-    """A stage that takes hyperparameters from a group."""
+class _Source:
+    """A tensor that several groups were given."""
 
-    stage: Stage
-    group: int
-    names: list[str]
-    hyper: dict[str, Hyper]
-    """The present values."""
-    seen: list[Any] = field(default_factory=list)
-
-    def read(self, group: Group) -> list[Any]:
-        if "betas" in group:
-            beta1, beta2 = group["betas"]
-            if "max_momentum" in group:  # OneCycleLR and CyclicLR write to one key in all groups alike
-                beta1 = group.get("momentum", beta1)
-            group = {**group, "beta1": beta1, "beta2": beta2}
-        return [group[name] for name in self.names]
-
-    def refresh(self, group: Group) -> None:
-        values = self.read(group)
-        if self.seen and all(map(is_, values, self.seen)):  # == on a tensor would wait for its device
-            return
-        for name, value in zip(self.names, values, strict=True):
-            value, own = _checked(self.group, name, value), self.stage.hyper[name]
-            self.hyper[name] = _times(own, value) if callable(own) else value
-        self.seen = values
+    tensor: Tensor
+    seen: Tensor
+    copies: list[tuple[Tensor, float]] = field(default_factory=list)
+    """Each with its ratio to the tensor."""
 
 
-class GroupedChain:
-    """A chain in which each group has its own copy of the stages that read it. State keys are as in the original."""
+class SharedTensors:
+    """Gives each group its own copy of a shared tensor, since a scheduler changes every group's in place.
 
-    def __init__(self, tx: Transform, branches: Sequence[Branch], group_of: Mapping[str, int]) -> None:
-        owners = [_owners(tx, branch) for branch in branches]
-        readers: dict[int, _Reader] = {}
+    A write to the tensor itself still reaches them all.
+    """
 
-        def label(path: str, leaf: Tensor) -> str:
-            return str(group_of[path])
+    def __init__(self) -> None:
+        self._sources: list[_Source] = []
 
-        def copy_for(group: int, position: int, stage: Stage) -> Stage:
-            stage = replace(stage)
-            if names := [name for name, owner in owners[group].items() if owner == position]:
-                readers[id(stage)] = _Reader(stage, group, names, dict(stage.hyper))
-            return stage
+    def copy_of(self, tensor: Tensor, ratio: float) -> Tensor:
+        source = next((source for source in self._sources if source.tensor is tensor), None)
+        if source is None:
+            self._sources.append(source := _Source(tensor, tensor.detach().clone()))
+        source.copies.append((tensor.detach() * ratio, ratio))
+        return source.copies[-1][0]
 
-        def split(node: Node, positions: Iterator[int]) -> Node:
-            if isinstance(node, Partition):
-                inner = [(name, tuple(split(each, positions) for each in nodes)) for name, nodes in node.branches]
-                return replace(node, branches=tuple(inner))
-            position = next(positions)
-            groups = [i for i, branch in enumerate(branches) if position in branch.positions]
-            if not any(position in owners[i].values() for i in groups):
-                return node
-            copies = tuple((str(i), (copy_for(i, position, node),)) for i in groups)
-            return Partition(copies, label) if len(copies) > 1 else copies[0][1][0]
+    def separate(self, groups: Sequence[Group]) -> None:
+        held = [(group, key, x) for group in groups for key, x in group.items() if isinstance(x, Tensor)]
+        uses = Counter([id(x) for *_, x in held] + [id(source.tensor) for source in self._sources])
+        for group, key, tensor in held:
+            if uses[id(tensor)] > 1 and tensor.numel() == 1 and tensor.is_floating_point():
+                group[key] = self.copy_of(tensor, 1.0)
 
-        positions = count()
-        self.tx = Transform(tuple(split(node, positions) for node in tx.nodes))
-        self._hyper = [readers.get(id(stage), stage).hyper for stage in self.tx.stages]
-        self._readers = list(readers.values())
+    def follow(self) -> None:
+        """By value and on the device, so that it never waits and a CUDA graph can hold it."""
+        for source in self._sources:
+            value = source.tensor.detach()
+            changed = value != source.seen
+            for copy, ratio in source.copies:
+                torch.where(changed, value if ratio == 1 else value * ratio, copy, out=copy)
+            source.seen.copy_(value)
 
-    def hyper(self, groups: Sequence[Group]) -> ByStage:
-        """Each stage's hyperparameters, with the groups' present values."""
-        for reader in self._readers:
-            reader.refresh(groups[reader.group])
-        return self._hyper
-
-
-def _checked(group: int, name: str, value: Any) -> Hyper:
-    if name == "lr" and isinstance(value, float) and -1e-12 < value < 0:
-        return 0.0  # torch's recursive schedulers can overshoot zero by a rounding error
-    bounds = (0, _UPPER_BOUNDS[name]) if name in _UPPER_BOUNDS else ()
-    return check_hyper(f"{name} of param group {group}", value, *bounds)
+    def write_back(self) -> None:
+        """After a load: the tensor's owner may go on from the value in it."""
+        for source in self._sources:
+            source.seen.copy_(next((copy for copy, ratio in source.copies if ratio == 1), source.seen))
+            source.tensor.detach().copy_(source.seen)
 
 
-def _times(schedule: Hyper, factor: Hyper) -> Hyper:
-    def product(step: Tensor) -> Scalar:
-        return resolve("lr", schedule, step) * resolve("lr", factor, step)
+def split_group(
+    tx: Transform, given: Group, named: Mapping[str, Tensor], taken: Iterable[str], tensors: SharedTensors
+) -> list[Group]:
+    """A group for each route of the parameters in `given["param_names"]`, under names that are not `taken`."""
+    route_of, options = routes_of(tx, named), chain_options(tx)
+    routes = sorted({route_of[name] for name in given["param_names"]})
+    if not routes:
+        return []
+    where = f"the param group of {given['param_names'][0]!r}"
+    reads = {route: settable(tx, route) for route in routes}
+    read = set().union(*reads.values())
+    for key in sorted((given.keys() & options.keys()) - read):
+        check_changes_nothing(where, key, given[key], options)
+    groups, taken = [], set(taken)
+    for route in routes:
+        names = [name for name in given["param_names"] if route_of[name] == route]
+        entries = {key: value for key, value in given.items() if key in reads[route] or key not in options}
+        if "lr" in entries and "lr" in scheduled_on(tx, route):
+            check_scheduled_lr(where, {"lr": entries["lr"]})
+        elif "lr" in entries:
+            ratio = _lr_ratio(where, tx, route, routes)
+            entries |= {key: _times(entries[key], ratio, tensors) for key in ("lr", "initial_lr") if key in entries}
+        branch = "/".join(route.labels)
+        parts = [given.get("name"), branch if len(routes) > 1 or "name" not in given else None]
+        taken.add(name := _unused("/".join(str(part) for part in parts if part), taken))
+        members = {"params": [named[name] for name in names], "param_names": names}
+        groups.append({**default_entries(tx, route), **entries, **members, "name": name, CHAIN: branch})
+    return groups
 
-    return schedule if isinstance(factor, float) and factor == 1 else product
+
+def _lr_ratio(where: str, tx: Transform, route: Route, routes: Sequence[Route]) -> float:
+    """A given lr is that of the group's first part. The others keep the ratio that they have to it in the chain."""
+    own, rates = chain_values(tx, route).get("lr"), (chain_values(tx, each).get("lr") for each in routes)
+    first = next((rate for rate in rates if rate is not None), None)
+    if own is None or is_same(own, first):
+        return 1.0
+    if callable(first) or callable(own) or not first:
+        raise ValueError(
+            f"{where} sets one lr for branches whose rates in the chain have no fixed ratio. "
+            "Pass each branch's parameters as a group of their own."
+        )
+    return float(own) / float(first)
+
+
+def _times(value: Any, ratio: float, tensors: SharedTensors) -> Any:
+    if ratio == 1:
+        return value
+    if callable(value):
+        raise ValueError("a group's lr is a schedule, and its branches have different rates. Pass a group for each.")
+    return tensors.copy_of(value, ratio) if isinstance(value, Tensor) else value * ratio
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    """Lightning's LearningRateMonitor refuses groups of one name."""
+    numbered = (f"{name or 'group'}-{number}" for number in count(2))
+    return next(each for each in numbered if each not in taken) if name in taken else name

@@ -1,184 +1,226 @@
 """A chain's state, kept as torch.optim keeps it: a flat dict of tensors for each parameter."""
 
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from operator import attrgetter, getitem, is_
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..plan.compensation import COMPENSATION
 from ..plan.state import State
-from ..plan.tree import flatten, leaf_paths
+from ..plan.tree import flatten
 from ..runtime import call
 from ..runtime.signature import Signature
 from ..runtime.transform import Transform
-from ..sharding.dtensor import any_dtensor
-from ..sharding.fill import fill_
-from .groups import Branch, Group, GroupedChain
+from ..sharding.dtensor import any_dtensor, spec_of
+from .contents import SHARED, Contents, Entry, check_belongs, copy_state, places_in
+from .grouped import GroupedChain
+from .groups import Group, named_params, paths_of
 
-Entry: TypeAlias = dict[str, Any]
-
-# The keys of what belongs to no parameter, such as the step count. One parameter's entry carries them.
-_SHARED = "chain."
-
-_traits = attrgetter("dtype", "device", "requires_grad")
+_traits = attrgetter("__class__", "shape", "dtype", "device", "requires_grad")
 _grad = attrgetter("grad")
 
 
 class Store:
     """Allocates the state when it is first needed, and lays it out anew when the parameters change.
 
-    The entries are the only holders of the tensors, so trainers can move, replace or offload them there.
+    The entries are the only holders of the parameters' state, so trainers can move, replace or offload it there.
     """
 
     def __init__(self, tx: Transform) -> None:
         self.tx = tx
-        self.branches: list[Branch] = []
         self.by_param: defaultdict[Tensor, Entry] = defaultdict(dict)
+        self.shared: Entry = {}
+        """The chain's own state, such as its step count. Resetting a parameter's entry leaves it alone."""
         self.known: dict[str, Tensor] = {}
         """The parameters that `by_param` was laid out for, by name."""
-        self._layout: _Layout | None = None
+        self.used = False
+        """Whether the state has seen a step, here or before it was saved."""
+        self._exposed = False
+        self._layout: Layout | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_layout": None}
 
-    def follow(self, groups: Sequence[Group]) -> "_Layout":
-        params = [param for group in groups for param in group["params"]]
-        if self._layout is None or not self._layout.fits(params, self.by_param):
-            entries = {name: self.by_param.get(param) for name, param in self.known.items()}
-            entries |= {name: self.by_param[param] for name, param in _named(groups).items() if param in self.by_param}
-            return self._lay_out(groups, {name: entry for name, entry in entries.items() if entry})
-        return self._layout
+    def expose(self, groups: Sequence[Group]) -> defaultdict[Tensor, Entry]:
+        """The entries, for a caller who may change them. One that was removed comes back with the next step."""
+        self._exposed = True
+        if not (self.by_param and self._layout and self._layout.fits(groups)):
+            try:
+                self._lay_out(groups)
+            except ValueError:  # the step raises it; the caller may be here to delete the entry at fault
+                if not self.by_param:
+                    raise
+        return self.by_param
+
+    def gather(self, groups: Sequence[Group]) -> tuple["Layout", list[Tensor]]:
+        """The whole state, in the order of its tree."""
+        layout = self._layout
+        if layout is None or not layout.fits(groups) or (state := layout.gather(self.by_param)) is None:
+            layout = self._lay_out(groups)
+            state = layout.tensors()
+        return layout, state
 
     def step_(self, groups: Sequence[Group]) -> None:
-        layout, state = self._gather(groups)
+        layout, state = self.gather(groups)
+        if self._exposed and not layout.is_as_made(state):  # as when Lightning moves every entry to the device
+            layout = self._lay_out(groups)
+            state = layout.tensors()
         grads, params = (list(map(_grad, layout.in_tree_order)), layout.tree), (layout.leaves, layout.tree)
         nodes, hyper = layout.chain.tx.nodes, layout.chain.hyper(groups)
+        self.used, self._exposed = True, False
         with torch.no_grad():
             call.run_flat(nodes, hyper, grads, (state, layout.state_tree), params, "params")
 
     def nested(self, groups: Sequence[Group]) -> State:
-        layout, state = self._gather(groups)
+        layout, state = self.gather(groups)
         return layout.state_tree.unflatten(state)  # type: ignore[return-value]
 
-    def load(self, groups: Sequence[Group], saved: Mapping[str, Entry]) -> None:
-        """Take copies of the entries in `saved`, by parameter name. On an error nothing has changed."""
-        if not saved:
-            self.by_param.clear()
-            self.known, self._layout = {}, None
-            return
-        if self.by_param:
-            self.follow(groups)
-        present = {name: self.by_param.get(param, {}) for name, param in _named(groups).items()}
-        if all(entry.keys() == saved.get(name, {}).keys() for name, entry in present.items()):
-            # In place: no second copy of the state, and captured graphs stay valid.
-            _copy([(name, key, entry[key], saved[name][key]) for name, entry in present.items() for key in entry])
+    def to_save(self, groups: Sequence[Group]) -> tuple[dict[str, Entry], Entry]:
+        """The entries by name, and the chain's own state.
+
+        Before its first use that is a fresh state, since dcp.load fills only the tensors that a state dict holds.
+        It is not kept, so that loading it later restarts the run, as in torch.optim.
+        """
+        if self.by_param or self.shared:
+            layout = self.gather(groups)[0]
+        elif _awaits_sharding(list(named_params(groups).values())):
+            return {}, {}
         else:
-            self._lay_out(groups, saved)
+            layout = Layout(self.tx, groups, {})
+        return layout.entries, layout.shared
 
-    def _gather(self, groups: Sequence[Group]) -> tuple["_Layout", list[Tensor]]:
-        layout = self.follow(groups)
-        try:
-            return layout, list(map(getitem, layout.holders, layout.fields))
-        except KeyError:  # an entry was cleared, to restart its parameter
-            self._layout = None
-            return self._gather(groups)
+    def load(self, tx: Transform, groups: Sequence[Group], saved: Contents) -> None:
+        """Take copies of what was saved, and go on with `tx`. On an error nothing has changed."""
+        if not (saved.shared or saved.entries):
+            self.by_param.clear()
+            self.tx, self.shared, self.known, self.used, self._layout = tx, {}, {}, False, None
+            return
+        layout = self._layout
+        # In place where possible: no second copy of the state, and captured graphs stay valid.
+        if not (tx is self.tx and layout and layout.fits(groups) and layout.is_replaced_by(saved, self.by_param)):
+            layout = Layout(tx, groups, saved.entries)
+        check_belongs(tx, layout.places, saved)
+        copy_state(zip(layout.places, layout.tensors(), map(saved.find, layout.places), strict=True))
+        self.tx, self.used = tx, bool(saved.shared.get("count", 1))
+        self.install(layout)
 
-    def _lay_out(self, groups: Sequence[Group], old: Mapping[str, Entry]) -> "_Layout":
-        layout = _Layout(self.tx, self.branches, groups, old)
-        _copy(_carried_over(layout.entries, old))
-        self.known, self._layout = _named(groups), layout
+    def install(self, layout: "Layout") -> None:
+        self.known, self.shared, self._layout = layout.named, layout.shared, layout
         self.by_param.clear()
-        self.by_param.update((self.known[name], entry) for name, entry in layout.entries.items())
+        self.by_param.update((layout.named[name], entry) for name, entry in layout.entries.items())
+
+    def _lay_out(self, groups: Sequence[Group]) -> "Layout":
+        """An entry follows its tensor to a new name, and its name to a new tensor."""
+        named = named_params(groups)
+        holders = {name: p if p in self.by_param else self.known.get(name, p) for name, p in named.items()}
+        entries = {name: entry for name, p in holders.items() if (entry := self.by_param.get(p))}
+        old = Contents.of(entries, self.shared)
+        layout = Layout(self.tx, groups, entries)
+        check_belongs(self.tx, layout.places, old)
+        copies = []
+        for place, holder, new in zip(layout.places, layout.holders, layout.tensors(), strict=True):
+            value = old.find(place)
+            if not isinstance(value, Tensor):
+                copies.append((place, new, value))
+            elif _form(value) == _form(new) and value.stride() == new.stride():
+                holder[place.field] = value
+            elif not value.is_meta and (self.used or value.shape == new.shape):  # else it holds nothing yet
+                copies.append((place, new, value))
+        copy_state(copies)
+        layout.lend_large_state()
+        self.install(layout)
         return layout
 
 
-class _Layout:
-    """A fresh state for the parameters that train, and where each of its tensors lies among their entries."""
+class Layout:
+    """A fresh state for the parameters that train or are among `kept`, and where each of its tensors lies."""
 
-    def __init__(
-        self, tx: Transform, branches: Sequence[Branch], groups: Sequence[Group], old: Mapping[str, Entry]
-    ) -> None:
-        named = _named(groups)
+    def __init__(self, tx: Transform, groups: Sequence[Group], kept: Mapping[str, Any]) -> None:
+        self.named = named = named_params(groups)
         for name in (name for name, param in named.items() if getattr(param, "_fsdp_flattened", False)):
             raise ValueError(f"FSDP1 has flattened {name!r}, so its matrix is lost. Use FSDP2's fully_shard.")
-        self.params, self.traits = list(named.values()), list(map(_traits, named.values()))
+        self._members = [(list(group["params"]), list(group["param_names"])) for group in groups]
+        self._params, self._traits = list(named.values()), list(map(_traits, named.values()))
         # A quick way to know that the traits are the same. It cannot see whether a DTensor requires grad.
-        self.signature = None if any_dtensor(self.params) else Signature(self.params)
-        if self.signature:
-            self.signature.seal()
-        live = {name: p for name, p in named.items() if p.requires_grad or p.grad is not None or name in old}
-        self.idle = [param for name, param in named.items() if name not in live]
-        tree = {name: live.get(name) for name in named}
+        self._signature = None if any_dtensor(self._params) else Signature(self._params)
+        if self._signature:
+            self._signature.seal()
+        tree = trainable(named, kept)
+        self._idle = [named[name] for name, param in tree.items() if param is None]
         self.leaves, self.tree = flatten(tree)
         self.in_tree_order = flatten(named)[0]
-        name_of = dict(zip(leaf_paths(self.tree), self.tree.entries(), strict=True))
-        group_of = {name: i for i, group in enumerate(groups) for name in group["param_names"]}
-        self.chain = GroupedChain(tx, branches, {path: group_of[name] for path, name in name_of.items()})
+        self.chain = GroupedChain(tx, groups)
 
-        values, self.state_tree = flatten(self.chain.tx.init(tree))
-        self.entries: dict[str, Entry] = {name: {} for name in live}
+        state, self.state_tree = flatten(self.chain.tx.init(tree))
+        self._forms = list(map(_form, state))
+        self.entries: dict[str, Entry] = {name: {} for name, param in tree.items() if param is not None}
+        self.shared: Entry = {}
+        name_of = {path: name for name, path in paths_of(named).items() if name in self.entries}
+        self.places = places_in(self.state_tree, name_of)
+        self.holders = [self.shared if place.owner is None else self.entries[place.owner] for place in self.places]
+        self._fields = [place.field for place in self.places]
+        for holder, field, value in zip(self.holders, self._fields, state, strict=True):
+            holder[field] = value
+        self.lend_large_state()
+
+    def lend_large_state(self) -> None:
+        """Checkpoints take large tensors only from entries, so one entry shows those that belong to no parameter."""
         # set_optimizer_state_dict drops the entries of parameters that need no gradient.
-        carrier = min(live, key=lambda name: (not live[name].requires_grad, name), default=None)
-        shared = {} if carrier is None else self.entries[carrier]
-        self.holders: list[Entry] = []
-        self.fields: list[str] = []
-        for key, value in zip(self.state_tree.paths(), values, strict=True):
-            if len(key) == 3 and name_of.get(key[2]) in live:
-                entry, field = self.entries[name_of[key[2]]], ".".join(key[:2])
-            else:
-                entry, field = shared, _SHARED + ".".join(key)
-            entry[field] = value
-            self.holders.append(entry)
-            self.fields.append(field)
+        for name in sorted(self.entries, key=lambda name: (not self.named[name].requires_grad, name))[:1]:
+            self.entries[name] |= {SHARED + key: value for key, value in self.shared.items() if is_large(value)}
 
-    def fits(self, params: list[Tensor], by_param: Mapping[Tensor, Entry]) -> bool:
-        return (
-            len(params) == len(self.params)
-            and all(map(is_, params, self.params))
-            and ((self.signature and self.signature == Signature(params)) or list(map(_traits, params)) == self.traits)
-            and not any(param.grad is not None for param in self.idle)
-            and len(by_param) >= len(self.entries)
-            and all(map(is_, by_param.values(), self.entries.values()))
-        )
+    def fits(self, groups: Sequence[Group]) -> bool:
+        """Whether the parameters are as they were."""
+        if len(groups) != len(self._members):
+            return False
+        for group, (params, names) in zip(groups, self._members, strict=True):
+            now = group["params"]
+            if len(now) != len(params) or not all(map(is_, now, params)) or group.get("param_names") != names:
+                return False
+        is_same = self._signature == Signature(self._params) or list(map(_traits, self._params)) == self._traits
+        return is_same and not any(param.grad is not None for param in self._idle)
 
+    def tensors(self) -> list[Tensor]:
+        return list(map(getitem, self.holders, self._fields))
 
-def _named(groups: Sequence[Group]) -> dict[str, Tensor]:
-    return {name: p for group in groups for name, p in zip(group["param_names"], group["params"], strict=True)}
+    def gather(self, by_param: Mapping[Tensor, Entry]) -> list[Tensor] | None:
+        """None if an entry was removed, replaced or cleared, as is done to restart a parameter."""
+        if len(by_param) < len(self.entries) or not all(map(is_, by_param.values(), self.entries.values())):
+            return None
+        try:
+            return self.tensors()
+        except KeyError:
+            return None
 
+    def is_as_made(self, state: Sequence[Tensor]) -> bool:
+        return all(isinstance(value, Tensor) for value in state) and list(map(_form, state)) == self._forms
 
-def _carried_over(new: Mapping[str, Entry], old: Mapping[str, Entry]) -> list[tuple[str, str, Tensor, Any]]:
-    def moments(entry: Entry) -> list[str]:
-        """Compensation comes and goes with the parameter's dtype, and a count with the state's."""
-        return sorted(key for key in entry if not key.startswith((_SHARED, COMPENSATION.name)) and key[-6:] != ".count")
-
-    shared = {key: value for entry in old.values() for key, value in entry.items() if key.startswith(_SHARED)}
-    keys = {key for entry in new.values() for key in entry}
-    if any(key.startswith(f"{_SHARED}format.") and key not in keys for key in shared):
-        raise ValueError("the optimizer state is from a newer dmuon_fx. Upgrade the package.")
-    for name, entry in old.items():
-        if moments(entry) != moments(new[name]):
-            raise ValueError(
-                f"the state of {name!r} holds {moments(entry)}, but this chain keeps {moments(new[name])} for it. "
-                "Load a state that an fx.Optimizer with the same chain and labels saved."
-            )
-    sources = {name: {**shared, **old.get(name, {})} for name in new}
-    return [
-        (name, key, new[name][key], sources[name][key]) for name in new for key in new[name] if key in sources[name]
-    ]
+    def is_replaced_by(self, saved: Contents, by_param: Mapping[Tensor, Entry]) -> bool:
+        """Whether `saved` has a value for each tensor here, and none for another parameter."""
+        state = self.gather(by_param)
+        covered = saved.entries.keys() <= self.entries.keys() and all(saved.find(x) is not None for x in self.places)
+        return covered and state is not None and self.is_as_made(state)
 
 
-@torch.no_grad()
-def _copy(copies: Sequence[tuple[str, str, Tensor, Any]]) -> None:
-    for name, key, target, source in copies:
-        if not isinstance(source, Tensor) or source.shape != target.shape:
-            found = tuple(source.shape) if isinstance(source, Tensor) else type(source).__name__
-            raise ValueError(
-                f"{key!r} in the state of {name!r} is {found}, not a tensor of shape {tuple(target.shape)}. "
-                "Load a state that was saved for this model."
-            )
-    for _, _, target, source in copies:
-        if not source.is_meta:  # laid out before the model had storage
-            fill_(target, source)
+def trainable(named: Mapping[str, Tensor], kept: Mapping[str, Any]) -> dict[str, Tensor | None]:
+    """The tree that the chain gets: None for a frozen parameter, unless it has state to keep."""
+    return {name: p if p.requires_grad or p.grad is not None or name in kept else None for name, p in named.items()}
+
+
+def is_large(value: Tensor) -> bool:
+    """Whether a tensor of the chain's own state is unfit to be saved as text."""
+    return value.numel() > 1024 or spec_of(value) is not None
+
+
+def _awaits_sharding(params: Sequence[Tensor]) -> bool:
+    """accelerate moves a state dict to the device before FSDP2 shards the model, when the whole state may not fit."""
+    is_fsdp = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+    return any(param.is_meta for param in params) or (is_fsdp and not any_dtensor(params))
+
+
+def _form(value: Tensor) -> tuple[Any, ...]:
+    spec = spec_of(value)
+    return value.shape, value.dtype, value.device, spec and (spec.mesh, spec.placements)
