@@ -18,6 +18,11 @@ def nvidia_capability(architecture: str) -> int:
     return int(architecture[2:]) if architecture.startswith("sm") else 0
 
 
+def has_tensor_cores(architecture: str) -> bool:
+    """Whether its fp16 products suit the polar factor. Those of MI200 (gfx90a) flush subnormals, and so lo parts."""
+    return nvidia_capability(architecture) >= 80 or architecture in ("gfx942", "gfx950")
+
+
 def has_float64(device: torch.device) -> bool:
     """Apple's GPUs, most NPUs and some of Intel's GPUs lack it."""
     return device.type in ("cpu", "cuda", "meta")

@@ -11,7 +11,7 @@ import oracle
 
 # The table in docs/method.md: each schedule's relative error on the kernels, and its largest singular value.
 DOCUMENTED = {fx.HALLEY: (0.2, 1.2), fx.halley(quintics=2): (0.35, 1.01), fx.POLAR_EXPRESS: (0.2, 1.17)}
-ERROR_IN_FLOAT32 = 0.004
+ERROR_IN_FLOAT32 = {"cpu": 0.004, "cuda": 0.01}
 
 
 def hard_matrix(chance, largest):
@@ -35,19 +35,15 @@ def hard_matrix(chance, largest):
 @pytest.mark.parametrize("schedule", DOCUMENTED, ids=lambda s: s.name)
 def test_hard_matrices_stay_within_the_documented_tolerance(target, schedule):
     count, largest = (150, 700) if target.device == "cuda" else (6 if target.backend == "triton" else 60, 200)
-    chance, worst = random.Random(0), {}
+    error_in_16_bits, largest_singular_value = DOCUMENTED[schedule]
+    chance = random.Random(0)
     for _ in range(count):
         kind, x = hard_matrix(chance, largest)
-        x = x.to(target.device)
-        result = fx.orthogonalize(x, schedule=schedule)
-        assert result.isfinite().all()
-        found = torch.linalg.matrix_norm(result.cpu(), 2).item(), oracle.error(result, oracle.polar(x.cpu(), schedule))
-        worst[kind] = tuple(map(max, found, worst.get(kind, found)))
-    print("worst", target, schedule.name, {kind: [round(value, 4) for value in pair] for kind, pair in worst.items()})
-    top, error = map(max, *worst.values())
-    error_in_16_bits, largest_singular_value = DOCUMENTED[schedule]
-    assert top < largest_singular_value
-    assert error < (error_in_16_bits if target.gpu_kernels else ERROR_IN_FLOAT32)
+        result = fx.orthogonalize(x.to(target.device), schedule=schedule).cpu()
+        in_16_bits = target.gpu_kernels or (target.device == "cuda" and min(x.shape) > 640)
+        limit = error_in_16_bits if in_16_bits else ERROR_IN_FLOAT32[target.device]
+        assert oracle.error(result, oracle.polar(x, schedule)) < limit, (kind, x.shape)
+        assert torch.linalg.matrix_norm(result, 2) < largest_singular_value, (kind, x.shape)
 
 
 @pytest.mark.gpu

@@ -14,7 +14,7 @@ from ..backends import cpu
 from ..backends.step import Backend, Step
 from ..backends.torch.backend import TorchBackend
 from ..cache import LruCache
-from ..devices import architecture_of, nvidia_capability
+from ..devices import architecture_of, has_tensor_cores
 from ..modes import vmap_size
 from ..plan.trace import in_plain_torch
 from ..settings import current_backend
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from ..kernels.syrk.product import Kernels
 
 _FASTEST_FIRST = ("cute", "triton")
-_AMD = ("gfx942", "gfx950")  # not MI200 (gfx90a), whose matrix cores flush fp16's subnormals, and so most lo parts
 _TESTED = ("sm90", "cpu")  # the tests have run on these; the CPU is Triton's interpreter
 
 
@@ -126,7 +125,7 @@ def _missing(name: str, device: torch.device) -> str | None:
     interpreted = architecture == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if name == "cute" and architecture != "sm90":
         return "it needs an NVIDIA GPU with SM90 (H100, H200)"
-    if not (interpreted or nvidia_capability(architecture) >= 80 or architecture in _AMD):
+    if not (interpreted or has_tensor_cores(architecture)):
         return "it needs an NVIDIA GPU with SM80 or newer, or an AMD gfx942 or gfx950"
     if not find_spec("triton"):
         return "Triton is not installed; it comes with CUDA and ROCm builds of torch"

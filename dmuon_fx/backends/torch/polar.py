@@ -1,16 +1,23 @@
 """Orthogonalization in torch operations."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from ...devices import architecture_of, has_float64, has_tensor_cores
 from ...polar import Schedule, polar
+from .tensor_cores import SHORTEST_SIDE, orthogonalize_on_tensor_cores
 
 # Rows in a block of a symmetric product on the CPU, and the entries that go through the algorithm together.
 _BLOCK = 128
 _CACHED = 1 << 20
+# The most terms in one part of a long sum, and about how many entries the parts' results may take at a time.
+_DEEPEST_PART = 256
+_PART_ENTRIES = 1 << 26
 
 
 class _Inverse(torch.autograd.Function):
@@ -34,9 +41,10 @@ class _Inverse(torch.autograd.Function):
 
 
 class TorchProducts:
-    """Differentiable products, each in as few operations as torch allows."""
+    """Differentiable products, each in as few operations as torch allows. If `may_widen`, long sums use float64."""
 
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, x: Tensor, may_widen: bool) -> None:
+        self.may_widen = may_widen
         short, long = x.shape[-2:]
         self.gram_space_pays = 2 * long > 3 * short
         self.identity = torch.eye(short, dtype=x.dtype, device=x.device)
@@ -44,8 +52,10 @@ class TorchProducts:
     def gram(self, x: Tensor, scale: float = 1.0, shift: float = 0.0, to_invert: bool = False) -> Tensor:
         # Rounding adds up along a long sum, and the inverse magnifies it. A CPU's BLAS sums by blocks, except on thin
         # matrices; a GPU's may take the whole side in one run.
-        thin = x.shape[-1] > 8 * x.shape[-2]
-        wide = x.double() if thin or (to_invert and not x.is_cpu) else x
+        careful = x.shape[-1] > 8 * x.shape[-2] or (to_invert and not x.is_cpu)
+        if careful and not self.may_widen and x.dtype != torch.float64:
+            return scale * _gram_in_parts(x) + shift * self.identity
+        wide = x.double() if careful else x
         return self.add_product(1.0, shift * self.identity.to(wide.dtype), scale, wide, wide.mT).to(x.dtype)
 
     def inverse(self, a: Tensor) -> Tensor:
@@ -99,28 +109,42 @@ class TriangleProducts(TorchProducts):
         return result
 
 
+def _gram_in_parts(x: Tensor) -> Tensor:
+    """Split-K: each part of the sum is short, and torch adds the parts up pairwise."""
+    batch, short, long = x.shape
+    depth = min(max(short // 64 * 32, 32), _DEEPEST_PART)
+    parts = (pad(x, (0, -long % depth)) if long % depth else x).mT.unflatten(1, (-1, depth))
+    groups = (group.contiguous() for group in parts.split(max(1, _PART_ENTRIES // (batch * short**2)), 1))
+    return reduce(torch.add, ((group.mT @ group).sum(1) for group in groups))
+
+
 def orthogonalize_with_torch(x: Tensor, schedule: Schedule, plain: bool = False, reverse: bool = False) -> Tensor:
     """`[batch, rows, cols]` to the same shape and dtype.
 
-    `plain` says that nothing differentiates or traces this, and `reverse` that only a backward pass does.
+    `plain` says that nothing differentiates or traces this, and `reverse` that only a backward pass does. On an
+    accelerator, a plain call on 32 bits or fewer takes no float64, unless a setting such as TF32 rounds float32.
     """
     device = x.device.type
     if device == "meta":
         return torch.empty_like(x)
     # No setting touches float64, and autocast would still reach a backward pass that runs inside it.
     wide = x.dtype == torch.float64 or _rounds_float32(device) or (not plain and torch.is_autocast_enabled(device))
-    dtype = torch.float64 if wide else torch.float32
+    dtype = torch.float64 if wide and has_float64(x.device) else torch.float32
+    large = x.dtype != torch.float64 and min(x.shape[1:]) >= SHORTEST_SIDE
     with torch.autocast(device, enabled=False):
+        if plain and large and has_tensor_cores(architecture_of(x.device)):
+            return orthogonalize_on_tensor_cores(x, schedule, dtype).to(x.dtype)
         if not (plain and device == "cpu"):
-            return _orthogonalize(ReverseProducts if reverse else TorchProducts, x.to(dtype), schedule).to(x.dtype)
+            products = ReverseProducts if reverse else TorchProducts
+            return _orthogonalize(products, x.to(dtype), schedule, not plain and has_float64(x.device)).to(x.dtype)
         products = TriangleProducts if min(x.shape[1:]) > _BLOCK else TorchProducts
         result, count = x.new_empty(x.shape), max(1, _CACHED // x[0].numel())
         for source, target in zip(x.split(count), result.split(count), strict=True):
-            target.copy_(_orthogonalize(products, source.to(dtype), schedule))
+            target.copy_(_orthogonalize(products, source.to(dtype), schedule, may_widen=True))
         return result
 
 
-def _orthogonalize(products: type[TorchProducts], x: Tensor, schedule: Schedule) -> Tensor:
+def _orthogonalize(products: type[TorchProducts], x: Tensor, schedule: Schedule, may_widen: bool) -> Tensor:
     # Dividing by the largest entry first keeps the squares in range. The result does not depend on that divisor.
     peak = x.detach().abs().amax((-2, -1), keepdim=True)
     zero = peak == 0
@@ -128,11 +152,16 @@ def _orthogonalize(products: type[TorchProducts], x: Tensor, schedule: Schedule)
     x = x * ((x * x).sum((-2, -1), keepdim=True) + zero).rsqrt()
     tall = x.shape[-2] > x.shape[-1]
     x = x.mT if tall else x
-    x = polar(products(x), x, schedule)
+    x = polar(products(x, may_widen), x, schedule)
     return x.mT if tall else x
 
 
 def _rounds_float32(device: str) -> bool:
     """Whether a global setting lets float32 products run in TF32 or bfloat16."""
+    if device not in ("cpu", "cuda"):
+        return False
     backend = torch.backends.mkldnn if device == "cpu" else torch.backends.cuda
-    return backend.matmul.fp32_precision in ("tf32", "bf16")
+    try:
+        return backend.matmul.fp32_precision in ("tf32", "bf16")
+    except AttributeError:  # torch 2.8 has one setting for all devices
+        return torch.get_float32_matmul_precision() != "highest"

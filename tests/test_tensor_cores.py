@@ -1,0 +1,81 @@
+"""Torch operations as an accelerator runs them: on 16-bit tensor cores, and with no float64.
+
+On the CPU, the same operations round as they do on a GPU, except that no sum is truncated.
+"""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import dmuon_fx as fx
+import oracle
+from dmuon_fx.backends.torch.polar import TorchProducts, orthogonalize_with_torch
+from dmuon_fx.backends.torch.tensor_cores import SHORTEST_SIDE, orthogonalize_on_tensor_cores
+from dmuon_fx.polar import polar
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+class Dtypes(TorchDispatchMode):
+    """Collects the dtypes that operations return."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.seen |= {x.dtype for x in torch.utils._pytree.tree_leaves(result) if isinstance(x, torch.Tensor)}
+        return result
+
+
+def spiked(rows, cols):
+    signs = torch.randn(rows, 3).sign() @ torch.randn(3, cols).sign()
+    one_large_row = torch.randn(rows, cols) * torch.where(torch.arange(rows) == 0, 1.0, 1e-3)[:, None]
+    noise = 2e-3 * torch.randn(rows, cols) / max(rows, cols) ** 0.5
+    return torch.stack([signs / signs.norm() + noise, one_large_row, torch.ones(rows, cols)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("schedule", "tall"), [(fx.HALLEY, False), (fx.POLAR_EXPRESS, True)], ids=["wide", "tall"])
+def test_random_and_spiked_matrices_stay_within_the_kernels_tolerance(device, schedule, tall):
+    shape = (720, SHORTEST_SIDE) if tall else (SHORTEST_SIDE, 720)
+    x = torch.cat([torch.randn(1, *shape) * 1e25, spiked(*shape) * 1e-25])
+    with Dtypes() as dtypes:
+        results = orthogonalize_on_tensor_cores(x.to(device), schedule).cpu()
+    assert torch.float16 in dtypes.seen and torch.float64 not in dtypes.seen
+    for result, expected, limit in zip(results, oracle.polar(x, schedule), (0.01, 0.02, 0.02, 0.1), strict=True):
+        assert oracle.error(result, expected) < limit
+    assert torch.linalg.eigvalsh(results.double() @ results.double().mT).max() < 1.17**2
+
+
+def test_a_zero_matrix_stays_zero_and_a_nonfinite_one_leaves_its_batch_alone(device):
+    x = torch.randn(4, 40, 50, device=device)
+    x[1], x[2, 3, 4], x[3, 5, 6] = 0, torch.inf, torch.nan
+    result = orthogonalize_on_tensor_cores(x, fx.HALLEY)
+    assert oracle.error(result[0], oracle.polar(x[0], fx.HALLEY)) < 0.02
+    assert not result[1].any() and result[2:].isnan().all()
+
+
+@pytest.mark.parametrize("shape", [(3, 50), (8, 70_001), (200, 1700)], ids=str)
+def test_long_sums_need_no_float64(device, shape):
+    x = spiked(*shape).to(device)
+    x /= x.norm(dim=(1, 2), keepdim=True)
+    with Dtypes() as dtypes:
+        result = polar(TorchProducts(x, may_widen=False), x, fx.HALLEY)
+    assert torch.float64 not in dtypes.seen
+    assert max(map(oracle.error, result, oracle.polar(x, fx.HALLEY))) < 0.01
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(2, 64, 4096), (2, 512, 2048), (2, 2304, 768), (1, 2112, 4100)], ids=str)
+def test_a_gpu_takes_no_float64_and_uses_tensor_cores_for_large_matrices(shape):
+    x = torch.randn(shape, device="cuda")
+    with Dtypes() as dtypes:
+        result = orthogonalize_with_torch(x, fx.HALLEY, plain=True)
+    assert torch.float64 not in dtypes.seen
+    assert (torch.float16 in dtypes.seen) == (min(shape[1:]) >= SHORTEST_SIDE)
+    assert oracle.error(result, oracle.polar(x, fx.HALLEY)) < 3e-3
