@@ -1,7 +1,9 @@
 """The Muon optimizer for PyTorch, as pure transforms that compose and fuse."""
 
 from . import testing
-from .optimizer.adapter import Optimizer
+from .optimizer.adapter import Optimizer, chain_state
+from .optimizer.checkpoint import read_checkpoint
+from .optimizer.importing import import_state
 from .plan.matrices import Batch, Flatten, Rearrange, RowBlocks
 from .plan.stages import LeafView
 from .polar import HALLEY, JORDAN, POLAR_EXPRESS, YOU, Schedule, halley
@@ -44,11 +46,13 @@ __all__ = [
     "apply_updates_",
     "backend",
     "chain",
+    "chain_state",
     "clip_stats",
     "elementwise",
     "freeze",
     "from_functions",
     "halley",
+    "import_state",
     "labels_from",
     "matrixwise",
     "momentum",
@@ -61,6 +65,7 @@ __all__ = [
     "orthogonalize",
     "partition",
     "qk_clip",
+    "read_checkpoint",
     "replicated_over",
     "rowwise",
     "scale_by_adam",
