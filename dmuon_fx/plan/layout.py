@@ -1,6 +1,6 @@
 """Which box of a tensor each rank holds."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,14 +10,16 @@ import numpy as np
 
 @dataclass(frozen=True)
 class RankGroup:
-    """Ranks that issue collectives together."""
+    """Ranks that issue collectives together: a grid with one of the user's process groups along each axis."""
 
     ranks: tuple[int, ...]
-    """Global ranks. Arrays over a group are in this order."""
+    """Global ranks, row by row. Arrays over a group are in this order."""
     me: int
     """This rank's place in `ranks`."""
-    handle: Any
-    """Their process group, or None if the user's meshes have none for them."""
+    sizes: tuple[int, ...] = ()
+    """The grid's shape. No axis has length 1, so a rank on its own has none."""
+    handles: tuple[Any, ...] = ()
+    """This rank's process group along each axis."""
 
     def __len__(self) -> int:
         return len(self.ranks)
@@ -25,35 +27,70 @@ class RankGroup:
     def __deepcopy__(self, memo: object) -> "RankGroup":
         return self  # a process group cannot be copied
 
+    @cached_property
+    def coordinates(self) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(self.me, self.sizes)))
+
+    def places_along(self, axes: Sequence[int]) -> np.ndarray:
+        """The places of the ranks that differ from this one only along these axes."""
+        here = tuple(slice(None) if axis in axes else at for axis, at in enumerate(self.coordinates))
+        return np.arange(len(self)).reshape(self.sizes)[here].ravel()
+
+    def along(self, axes: Sequence[int]) -> "RankGroup":
+        """Those ranks. With no axes, this one alone."""
+        places = self.places_along(axes).tolist()
+        sizes, handles = (tuple(own[axis] for axis in axes) for own in (self.sizes, self.handles))
+        return RankGroup(tuple(self.ranks[place] for place in places), places.index(self.me), sizes, handles)
+
 
 @dataclass(frozen=True)
 class Layout:
     shape: tuple[int, ...]
     group: RankGroup
+    """All the ranks of the mesh."""
     mesh_shape: tuple[int, ...]
     mesh_ranks: tuple[int, ...]
     """The mesh's global ranks, row by row."""
     cuts: tuple[tuple[int, ...], ...]
     """For each dimension of the tensor, the mesh dimensions that chunk it, outermost first."""
-    copies: tuple[RankGroup, ...] = ()
-    """A sum over each in turn reaches the ranks that hold the same box as this one."""
+    shard_group: RankGroup
+    """The ranks that hold this rank's copy of the tensor between them."""
+    replica_group: RankGroup
+    """The ranks that hold the same box as this one."""
 
     @classmethod
     def replicated(cls, shape: tuple[int, ...], group: RankGroup) -> "Layout":
-        return cls(shape, group, (len(group),), group.ranks, ((),) * len(shape), (group,))
+        return cls(shape, group, (len(group),), group.ranks, ((),) * len(shape), group.along(()), group)
 
     @property
     def shards(self) -> int:
         """How many distinct boxes there are, empty ones included."""
-        return math.prod(self.mesh_shape[axis] for axes in self.cuts for axis in axes)
+        return len(self.shard_group)
 
     @property
     def replicas(self) -> int:
-        return len(self.group) // self.shards
+        return len(self.replica_group)
+
+    @property
+    def shards_meet_directly(self) -> bool:
+        """Whether one process group holds just the shard group's ranks."""
+        whole = self.group if self.group.ranks == self.shard_group.ranks else self.shard_group
+        return len(whole.sizes) <= 1
+
+    @cached_property
+    def cut_axes(self) -> tuple[int, ...]:
+        """The mesh dimensions along which boxes differ."""
+        return tuple(sorted(axis for axes in self.cuts for axis in axes if self.mesh_shape[axis] > 1))
+
+    @cached_property
+    def rank_grid(self) -> np.ndarray:
+        """The mesh's global ranks as `[replicas, shards]`. Unlike the groups, it is the same on every rank."""
+        mesh = np.reshape(self.mesh_ranks, self.mesh_shape)
+        return np.moveaxis(mesh, self.cut_axes, range(-len(self.cut_axes), 0)).reshape(self.replicas, self.shards)
 
     @cached_property
     def boxes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each rank's corner and shape, as `[ranks, dimensions]`. A cut is `torch.chunk`'s: 5 by 4 is 2, 2, 1, 0."""
+        """Corners and shapes over `group`, as `[ranks, dimensions]`. A cut is `torch.chunk`'s: 5 by 4 is 2, 2, 1, 0."""
         shapes = np.tile(np.array(self.shape, dtype=np.int64), (len(self.group), 1))
         corners = np.zeros_like(shapes)
         for dim, axes in enumerate(self.cuts):
@@ -63,21 +100,6 @@ class Layout:
                 corners[:, dim] += skipped
                 shapes[:, dim] = np.minimum(chunk, shapes[:, dim] - skipped)
         return corners, shapes
-
-    @cached_property
-    def replica(self) -> np.ndarray:
-        """For each rank, which copy of the tensor its box belongs to."""
-        copy = np.zeros(len(self.group), dtype=np.int64)
-        for axis, size in enumerate(self.mesh_shape):
-            if not any(axis in axes for axes in self.cuts):
-                copy = copy * size + self._coordinates[axis]
-        return copy
-
-    @cached_property
-    def copying(self) -> tuple[object, ...]:
-        """Equal for layouts whose replicas are the same sets of ranks. It does not depend on who asks."""
-        uncut = [axis for axis, size in enumerate(self.mesh_shape) if size > 1 and axis not in sum(self.cuts, ())]
-        return (self.mesh_shape, self.mesh_ranks, *uncut) if uncut else ()
 
     @cached_property
     def local_shape(self) -> tuple[int, ...]:
@@ -91,15 +113,32 @@ class Layout:
         return min(max(start - first, 0), rows), min(max(stop - first, 0), rows)
 
     def boxes_in(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each rank's box within `tensor[start:stop]`."""
-        corners, shapes = (array.copy() for array in self.boxes)
+        """The box within `tensor[start:stop]` of each rank of `shard_group`."""
+        corners, shapes = (array[self._shard_places] for array in self.boxes)
         ends = np.clip(corners[:, 0] + shapes[:, 0], start, stop) - start
         corners[:, 0] = np.clip(corners[:, 0], start, stop) - start
         shapes[:, 0] = ends - corners[:, 0]
         return corners, shapes
 
+    def held_in(self, start: int, stop: int) -> np.ndarray:
+        """How many elements each of those boxes has."""
+        if (start, stop) not in self._held:  # layers repeat, and share their layouts
+            self._held[start, stop] = self.boxes_in(start, stop)[1].prod(1)
+        return self._held[start, stop]
+
+    @cached_property
+    def _held(self) -> dict[tuple[int, int], np.ndarray]:
+        return {}
+
+    @cached_property
+    def _shard_places(self) -> np.ndarray:
+        return _places(self.shard_group.ranks, self.group.ranks)
+
     @cached_property
     def _coordinates(self) -> tuple[np.ndarray, ...]:
-        by_rank = np.argsort(self.mesh_ranks)
-        places = by_rank[np.searchsorted(self.mesh_ranks, self.group.ranks, sorter=by_rank)]
-        return np.unravel_index(places, self.mesh_shape)
+        return np.unravel_index(_places(self.group.ranks, self.mesh_ranks), self.mesh_shape)
+
+
+def _places(ranks: tuple[int, ...], among: tuple[int, ...]) -> np.ndarray:
+    order = np.argsort(among)
+    return order[np.searchsorted(among, ranks, sorter=order)]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..plan.layout import Layout
-from .group import all_reduce_, group_of, group_of_mesh
+from .group import all_reduce_, group_of_mesh
 
 Spec: TypeAlias = Any
 """A DTensor's mesh, placements, global shape and stride. None stands for a plain tensor."""
@@ -122,10 +122,10 @@ def _layout(where: str, spec: Spec, shape: tuple[int, ...]) -> Layout | None:
         )
     if mesh.size() == 1:
         return None
-    uncut = [axis for axis, placement in enumerate(spec.placements) if type(placement) is Replicate and sizes[axis] > 1]
-    copies = tuple(group_of(mesh.get_group(axis)) for axis in uncut)
-    ranks = tuple(mesh.mesh.flatten().tolist())
-    return Layout(shape, group_of_mesh(mesh), sizes, ranks, tuple(map(tuple, cuts)), copies)
+    cut = sorted(axis for axes in cuts for axis in axes)
+    uncut = [axis for axis in range(mesh.ndim) if axis not in cut]
+    ranks, groups = tuple(mesh.mesh.flatten().tolist()), (group_of_mesh(mesh, axes) for axes in (cut, uncut))
+    return Layout(shape, group_of_mesh(mesh), sizes, ranks, tuple(map(tuple, cuts)), *groups)
 
 
 def pending_sum(grad: Spec, param: Spec) -> tuple[int, int] | None:
@@ -152,5 +152,5 @@ def sum_partials_(shards: Sequence[Any], specs: Sequence[Spec], axes: Sequence[i
                 buckets.setdefault((spec.mesh, axis, shard.dtype, shard.device), []).append(shard.view(-1))
     for (mesh, axis, *_), bucket in buckets.items():
         joined = torch.cat(bucket)
-        all_reduce_(group_of(mesh.get_group(axis)), joined)
+        all_reduce_(group_of_mesh(mesh, [axis]), joined)
         torch._foreach_copy_(bucket, joined.split([len(shard) for shard in bucket]))

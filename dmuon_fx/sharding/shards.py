@@ -1,120 +1,185 @@
-"""A sharded call's edges: from DTensors to local tensors and back, and the sum that all ranks share."""
+"""A sharded call's edges: ranks agree on it, DTensors become local tensors, and sums span the ranks."""
 
 import math
-from collections.abc import Callable, Sequence
+import zlib
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from itertools import count
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from ..cache import LruCache
+from ..modes import is_traced
+from ..plan.hyper import Scalar
 from ..plan.plan import Plan
-from .dtensor import pending_sum, place_like, placed_alike, spec_of, sum_partials_, unwrap, with_dtype
-from .group import all_reduce_
+from ..plan.stages import Node, Replicas, Stage, flat_stages
+from ..settings import current_workspace_limit
+from .agreement import Peers, check_same, describe_plan, digest
+from .dtensor import any_dtensor, specs_of, with_dtype
+from .gradients import Arrival, arrivals_of, check_replicas, local_gradients, reconcile
+from .group import all_reduce_, covering, group_of_mesh, world_size
 
-# How a gradient arrives: the mesh dimensions that it must be summed over, as bits, or else this.
-_MISPLACED = -1
+Hyperparameters = Sequence[Mapping[str, Scalar]]
 
-_agreed: WeakKeyDictionary[Plan, list[int | None]] = WeakKeyDictionary()
-"""How each leaf's gradient last arrived on any rank, or None if this rank does not know."""
+
+def shards_for(nodes: tuple[Node, ...], plan: Plan, params: Sequence[Any], state: Sequence[Any]) -> "Shards | None":
+    """From tensors in the order of the plan's leaves and slots. None if all are plain and no other rank takes part."""
+    if plan.groups or any_dtensor([*params, *state]):
+        return Shards(plan, params, state, stages=flat_stages(nodes))
+    return None
+
+
+def share_failure(nodes: tuple[Node, ...], params: Sequence[Any], error: Exception) -> None:
+    """Takes the place of `Shards.begin` on a rank whose call was refused, and makes the other ranks raise too."""
+    if world_size() > 1 and not is_traced():
+        with torch._C._DisableFuncTorch():
+            if (peers := _peers(flat_stages(nodes), params)).groups:
+                peers.fail(error)
+
+
+def check_ranks_are_named(nodes: tuple[Node, ...], plan: Plan) -> None:
+    """Raises if norms or skips could be meant to span ranks that the plan does not know."""
+
+
+def _peers(stages: Sequence[Stage], params: Sequence[Any]) -> Peers:
+    """From unchecked values, so that a rank that could make no plan still finds the others."""
+    groups = [stage.group for stage in stages if isinstance(stage, Replicas)]
+    for mesh in {spec.mesh for spec in specs_of(params) if spec and spec.mesh.get_coordinate() is not None}:
+        with suppress(ValueError):
+            groups.append(group_of_mesh(mesh))
+    devices = (x.device for x in params if isinstance(x, Tensor) and x.device.type not in ("cpu", "meta"))
+    return Peers(covering(groups), next(devices, torch.device("cpu")))
 
 
 class Shards:
-    """Made once for each kind of call, from tensors in the order of the plan's leaves and slots."""
+    """What a rank keeps for one kind of call."""
 
-    def __init__(self, plan: Plan, grads: Sequence[Any], params: Sequence[Any], state: Sequence[Any]) -> None:
-        self.plan = plan
-        self.params = [spec_of(param) for param in params]
+    def __init__(self, plan: Plan, *trees: Sequence[Any], stages: Sequence[Stage] = ()) -> None:
+        *_, params, state = trees
+        self.plan, self._stages = plan, stages
+        self.params = specs_of(params)
         self.updates = [with_dtype(self.params[leaf.index], leaf.work_dtype) for leaf in plan.leaves]
-        self.state = [spec_of(value) for value in state]
-        self.missing = [leaf for leaf in plan.active if grads[leaf.index] is None]
-        """The leaves that have no gradient here but may have one on another rank."""
+        self.state = specs_of(state)
+        self._peers = _peers(stages, params) if stages else Peers(plan.groups, plan.device)
+        self._calls = count(1)
+        spanning = {position for position, stage in enumerate(stages) if hasattr(stage, "segments")}
+        measured = {i for i, route in enumerate(plan.routes) if not spanning.isdisjoint(route)}
+        plain = [leaf for leaf in plan.active if not leaf.distributed and (leaf.layout or leaf.index in measured)]
+        self._replicated = {leaf.index: leaf for leaf in plain if plan.groups}
+        """The plain leaves whose results would be wrong if they differed between ranks."""
 
-        self._arrivals: list[int | None] = [0] * len(grads)
-        self._divisors: dict[int, int] = {}
-        for i, (grad, spec) in enumerate(zip(grads, self.params, strict=True)):
-            if grad is not None and not placed_alike(spec_of(grad), spec):
-                self._arrivals[i], divisor = pending_sum(spec_of(grad), spec) or (_MISPLACED, None)
-                if self._arrivals[i] and divisor:
-                    self._divisors[i] = divisor
-        for leaf in self.missing:
-            self._arrivals[leaf.index] = None if self.params[leaf.index] else 0
-        self._misplaced = [i for i, arrival in enumerate(self._arrivals) if arrival == _MISPLACED]
+    def begin(self, grads: Sequence[Any], hyper: Hyperparameters, overwrites: bool = False) -> list[Any]:
+        """Opens a step, or raises on all ranks. Returns the local gradients, with None only where no rank has one.
 
-        if plan.groups:
-            self._ranks = math.prod(map(len, plan.groups))
-            weights = [(leaf.layout.shards if leaf.layout else 1) / self._ranks for leaf in plan.leaves]
-            self._weights = self._table(weights)
-            self._present = [grad is not None for grad in grads]
-            self._known = _agreed.setdefault(plan, [None if spec else 0 for spec in self.params])
-            self._ballots: LruCache[Tensor] = LruCache(2)
+        `overwrites` says that the updates will be written over the gradients.
+        """
+        arrivals = arrivals_of(grads, self.params)
+        # A graph cannot wait for the device. It repeats a step on which the ranks agreed while they warmed up.
+        if self._peers.groups and not (self._peers.device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+            arrivals = self._agree(grads, arrivals, hyper, overwrites)
+        return local_gradients(self.plan.leaves, grads, self.params, arrivals)
+
+    def _agree(
+        self, grads: Sequence[Any], arrivals: dict[int, Arrival], hyper: Hyperparameters, overwrites: bool
+    ) -> dict[int, Arrival]:
+        peers, settings = self._peers, self._settings(hyper, overwrites)
+        calls = next(self._calls)
+        samples_replicas = bool(self._replicated) and calls.bit_count() == 1  # ever more rarely, as it takes time
+        on_host, on_device = _hashes(list(settings.values()), peers.device)
+        words = [samples_replicas, self._digest, digest(list(arrivals.items())), on_host]
+        (_, samples_replicas), *ranges = peers.poll(words, on_device)
+        same_plan, same_arrivals, *same_settings = (low == high for low, high in ranges)
+        if not same_plan:
+            check_same(peers.gather(self._described), "Give all ranks of a mesh the same chain and tree.")
+        if not all(same_settings):
+            spelled = {self._spell(key): repr(float(value)) for key, value in settings.items()}
+            check_same(peers.gather(spelled), "Give it one value on all ranks.")
+        if not same_arrivals:
+            by_rank = {rank: dict(pairs) for rank, pairs in peers.gather(list(arrivals.items())).items()}
+            with failing_together(peers):
+                arrivals = {
+                    i: reconcile(self.plan.leaves[i], by_rank, i in self._replicated, overwrites)
+                    for i in sorted(set().union(*by_rank.values()))
+                }
+        if samples_replicas:
+            with failing_together(peers):
+                self._check_replicas(grads)
+        return arrivals
+
+    def _check_replicas(self, grads: Sequence[Any]) -> None:
+        leaves = list(self._replicated.values())
+        groups = [layout.group] if (layout := leaves[0].layout) else self.plan.groups
+        check_replicas(leaves, grads, groups, self._peers.device)
+
+    def _settings(self, hyper: Hyperparameters, overwrites: bool) -> dict[Any, Scalar]:
+        """The numbers that all ranks must share."""
+        settings: dict[Any, Scalar] = {
+            (position, name): value
+            for position, (stage, own) in enumerate(zip(self._stages, hyper, strict=False))
+            for name, value in own.items()
+            if name not in getattr(stage, "vectors", ())
+        }
+        return settings | {"the workspace limit": current_workspace_limit(), "whether the call is update_": overwrites}
+
+    def _spell(self, key: Any) -> str:
+        return key if isinstance(key, str) else f"{key[1]} of stage {key[0]}, {self._stages[key[0]].name}"
+
+    @cached_property
+    def _described(self) -> dict[str, str]:
+        return describe_plan(self._stages, self.plan)
+
+    @cached_property
+    def _digest(self) -> int:
+        return digest(self._described) if self._stages else 0
+
+    def total(self, sums: Tensor) -> Tensor:
+        """Each leaf's sums over its shards, with replicas counted once. The last dimension is the leaves."""
+        sums = sums * self._weights
+        for group in self.plan.groups:
+            all_reduce_(group, sums)
+        return sums
+
+    @cached_property
+    def _weights(self) -> Tensor:
+        ranks = math.prod(map(len, self.plan.groups))
+        weights = [(leaf.layout.shards if leaf.layout else 1) / ranks for leaf in self.plan.leaves]
+        return torch.tensor(weights, dtype=torch.float64, device=self.plan.device)
+
+    # The three below serve callers that do not use `begin` yet.
 
     def local_grads(self, grads: list[Any]) -> list[Any]:
-        """A missing gradient becomes zeros, and a partial one a copy. `agree` sums those and places the misplaced."""
-        local = unwrap(grads)
-        for i in self._misplaced:
-            local[i] = grads[i]
-        for i, divisor in self._divisors.items():
-            local[i] = local[i].to(self.plan.leaves[i].work_dtype).contiguous() / divisor
-        for leaf in self.missing:
-            local[leaf.index] = torch.zeros(leaf.local_shape, dtype=leaf.work_dtype, device=leaf.device)
-        return local
+        return self.begin(grads, ())
 
     def agree(self, grads: list[Any], measure: Callable[[], Tensor] | None) -> tuple[Tensor | None, Tensor | None]:
-        """The step's one small all-reduce: global squared norms and, if any is missing here, who has a gradient.
-
-        A rank without a gradient must join the others if they sum theirs. So each also votes on how the gradient
-        arrives: as its own did, or else as it did before. Only a rank with news or doubts waits for the count.
-        """
-        votes = [old if new is None else new for new, old in zip(self._arrivals, self._known, strict=True)]
-        local = measure() * self._weights if measure and not any(votes) else torch.zeros_like(self._weights)
-        totals = self._sum(torch.cat([local[None], self._ballots.get(votes, lambda: self._ballot(votes))]))
-        if votes != self._known or None in votes or _MISPLACED in votes:
-            self._known[:] = self._count(totals[1:].tolist())
-        squares = totals[0]
-        if any(self._known):
-            for i in self._misplaced:
-                (grads[i],) = unwrap([place_like(grads[i], self.params[i])])
-            sum_partials_(grads, self.params, [max(axes or 0, 0) for axes in self._known])
-            squares = self.total(measure()) if measure else squares
-        return squares if measure else None, totals[1] > 0 if self.missing else None
+        missing = [leaf for leaf in self.plan.active if grads[leaf.index] is None]
+        present = torch.tensor([grad is not None for grad in grads], device=self.plan.device) if missing else None
+        for leaf in missing:
+            grads[leaf.index] = torch.zeros(leaf.local_shape, dtype=leaf.work_dtype, device=leaf.device)
+        return self.total(measure()) if measure else None, present
 
     def check_missing_everywhere(self, present: Tensor) -> None:
-        """Where another rank has a gradient, this one has an update, and needs a tensor to write it over."""
-        elsewhere = present.tolist()
-        for leaf in (leaf for leaf in self.missing if elsewhere[leaf.index]):
-            raise ValueError(
-                f"grads leaf {leaf.path!r} is None on this rank but not on all, so update_ has nowhere to write its "
-                "update. Pass zeros where there is no gradient, or call tx.update."
-            )
+        pass
 
-    def _ballot(self, votes: list[int | None]) -> Tensor:
-        powers = [[0 if vote is None else vote**power for vote in votes] for power in range(3)]
-        return self._table([self._present, *powers])
 
-    def _count(self, totals: list[list[float]]) -> list[int | None]:
-        # Where nobody has seen a gradient yet, it is taken to need no sum, unless others in the tree do.
-        unseen = None if any(totals[-1]) else 0
-        known: list[int | None] = []
-        for leaf, holders, voters, total, squares in zip(self.plan.leaves, *totals, strict=True):
-            known.append(int(total / voters) if voters else unseen)
-            if total**2 != voters * squares or (known[-1] == _MISPLACED and 0 < holders < self._ranks):
-                raise ValueError(
-                    f"grads leaf {leaf.path!r} is None on some ranks or has different placements among them, and they "
-                    "are not its parameter's or have changed since the last step. Pass a gradient with the same "
-                    "placements on every rank: zeros where there is none."
-                )
-        return known
+@contextmanager
+def failing_together(peers: Peers) -> Iterator[None]:
+    """If the block raises on any rank, it raises on all."""
+    try:
+        yield
+    except Exception as error:
+        peers.fail(error)
+        raise
+    peers.poll([])
 
-    def _table(self, values: Sequence[Any]) -> Tensor:
-        return torch.tensor(values, dtype=torch.float64, device=self.plan.device)
 
-    def total(self, squares: Tensor) -> Tensor:
-        """Each leaf's sum over its shards, with replicas counted once."""
-        return self._sum(squares * self._weights)
-
-    def _sum(self, values: Tensor) -> Tensor:
-        for group in self.plan.groups:
-            all_reduce_(group, values)
-        return values
+def _hashes(values: Sequence[Scalar], device: torch.device) -> tuple[int, Tensor | None]:
+    """One of the values that the host can read at once, and one of those on a device."""
+    far = {id(x): x for x in values if isinstance(x, Tensor) and not x.is_cpu}
+    on_host = zlib.crc32(array("d", [x for x in values if id(x) not in far] if far else values))
+    if not far:
+        return on_host, None
+    bits = torch.stack([x.to(device, torch.float64) for x in far.values()]).view(torch.int64)
+    return on_host, bits.cumsum(0).sum()

@@ -1,66 +1,97 @@
 """What a sharded step costs, in figures and in words."""
 
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ..plan.layout import RankGroup
-from ..plan.plan import Measure, Plan, RowMeasure, RowTable
-from .owners import Exchange
-from .rounds import rounds_of
+from ..plan.plan import Plan
+from ..settings import current_workspace_limit
+from .costs import current_link, flops
+from .group import gather_steps
+from .owners import Assignment, Exchange, layout_of
+from .rounds import batches_of, rounds_of
 
 
-@dataclass(frozen=True)
-class Traffic:
-    flops: Mapping[RankGroup, np.ndarray]
-    """For each rank, on the matrices that it owns or holds alone."""
-    all_reduces: int
-    """Without those that `Partial` gradients need."""
+class Traffic(NamedTuple):
+    """This rank's part in moving matrices. Norms and the poll that opens a step add a few small all-reduces."""
+
     all_to_alls: int
+    gathers: int
+    """All-gathers, or broadcasts where replicas have very unequal parts."""
     bytes_sent: int
-    """By this rank to the others, in all-to-alls."""
-    bytes_shared: int
-    """The size of the all-reduces that take results to other replicas."""
+    """To other ranks, in all-to-alls."""
+    bytes_gathered: int
+    """From other replicas."""
 
 
 def traffic(plan: Plan) -> Traffic:
-    rounds = [round for phase in plan.phases if isinstance(phase, Exchange) for round in rounds_of(phase)]
-    sums = 1 + sum(isinstance(phase, Measure) and not phase.raw for phase in plan.phases)
-    sums += sum(isinstance(phase, RowTable) for phase in plan.phases)
-    row_sums = sum(len(phase.sums) for phase in plan.phases if isinstance(phase, RowMeasure))
-    sent = sum(
-        (sum(splits) - splits[round.group.me]) * round.dtype.itemsize
-        for round in rounds
-        for splits in (round.splits.sent, round.splits.replied)
-    )
-    shared = [round.size * round.dtype.itemsize for round in rounds for _ in round.copies]
-    return Traffic(plan.flops, sums * len(plan.groups) + row_sums + len(shared), 2 * len(rounds), sent, sum(shared))
+    counts: Counter[str] = Counter()
+    for round in (round for exchange in _exchanges(plan) for round in rounds_of(exchange)):
+        for hop in round.hops:
+            both_ways = sum(hop.gives) - hop.gives[hop.me] + sum(hop.gets) - hop.gets[hop.me]
+            counts.update(all_to_alls=2, bytes_sent=both_ways * round.dtype.itemsize)
+        for _, _, parts, me in gather_steps(round.replica_group, round.windows):
+            calls = 1 if len(set(parts)) == 1 else int(np.count_nonzero(parts))
+            counts.update(gathers=calls, bytes_gathered=(sum(parts) - parts[me]) * round.dtype.itemsize)
+    return Traffic(*(counts[name] for name in Traffic._fields))
+
+
+def assignments_of(plan: Plan) -> list[Assignment]:
+    limit, link = current_workspace_limit(), current_link()
+    batches = (batch for exchange in _exchanges(plan) for batch in batches_of(exchange, limit, link))
+    return [assignment for batch in batches for assignment in batch.assignments]
+
+
+def flops_by_rank(assignments: Sequence[Assignment]) -> Counter[int]:
+    """By global rank, over the meshes that hold this one."""
+    found: Counter[int] = Counter()
+    for assignment in assignments:
+        found.update(dict.fromkeys(layout_of(assignment.fusion).mesh_ranks, 0))
+        found.update(dict.fromkeys(_owners(assignment), flops(assignment.block)))
+    return found
 
 
 def explain_sharding(plan: Plan) -> list[str]:
     """Lines on owners, balance, collectives and bytes; none if no other rank takes part."""
     if not plan.groups:
         return []
-    jobs = [job for phase in plan.phases if isinstance(phase, Exchange) for job in phase.jobs]
-    owners = defaultdict(set)
-    for job in jobs:
-        owners[job.fusion.leaf.index].add(job.owner)
-    lines = ["owners:"]
-    for leaf in {fusion.leaf.index: fusion.leaf for fusion in plan.fusions if fusion.leaf.layout}.values():
-        assert leaf.layout
-        if ranks := sorted(leaf.layout.group.ranks[owner] for owner in owners[leaf.index]):
-            who = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
-            lines.append(f"  {leaf.path}: {who} (shards: {leaf.layout.shards}, replicas: {leaf.layout.replicas})")
-    if len(lines) == 1:
-        lines = ["owners: no matrix travels"]
-    found = traffic(plan)
-    for group, flops in found.flops.items():
-        lines.append(
-            f"balance: the busiest of {len(group)} ranks does {flops.max() / flops.sum():.1%} of the matrix FLOPs, "
-            f"{flops.max() / flops.mean():.2f}× an even share"
-        )
-    lines.append(f"collectives a step: {found.all_reduces} all-reduce, {found.all_to_alls} all-to-all")
-    shared = f", and all-reduces {found.bytes_shared:,} with other replicas" if found.bytes_shared else ""
-    return [*lines, f"bytes a step: this rank sends {found.bytes_sent:,}{shared}"]
+    if not (assignments := assignments_of(plan)):
+        return ["owners: no matrix is exchanged"]
+    work, found = list(flops_by_rank(assignments).values()), traffic(plan)
+    gathered = f", and gathers {found.bytes_gathered:,} from other replicas" if found.bytes_gathered else ""
+    return [
+        "owners:",
+        *_owner_lines(assignments),
+        f"balance: the busiest of {len(work)} ranks does {max(work) / sum(work):.1%} of the exchanged matrices' FLOPs, "
+        f"{max(work) / np.mean(work):.2f}× an even share",
+        f"collectives for matrices: {found.all_to_alls} all-to-all, {found.gathers} all-gather or broadcast",
+        f"bytes a step: this rank sends {found.bytes_sent:,}{gathered}",
+    ]
+
+
+def _owner_lines(assignments: Sequence[Assignment]) -> Iterator[str]:
+    by_leaf: dict[int, list[Assignment]] = defaultdict(list)
+    for assignment in assignments:
+        by_leaf[assignment.fusion.leaf.index].append(assignment)
+    for _, own in sorted(by_leaf.items()):
+        layout, ranks = layout_of(own[0].fusion), sorted({rank for x in own for rank in _owners(x)})
+        who = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
+        recomputed = ", recomputed in each" * (layout.replicas > 1 and any(x.replica is None for x in own))
+        yield f"  {own[0].fusion.leaf.path}: {who} (shards: {layout.shards}, replicas: {layout.replicas}{recomputed})"
+
+
+def _owners(assignment: Assignment) -> list[int]:
+    """Their global ranks."""
+    layout = layout_of(assignment.fusion)
+    grid = layout.rank_grid
+    column = np.argwhere(grid == layout.shard_group.ranks[assignment.owner])[0, 1]
+    if assignment.replica is None:
+        return grid[:, column].tolist()  # type: ignore[no-any-return]
+    row = np.argwhere(grid == layout.replica_group.ranks[assignment.replica])[0, 0]
+    return [int(grid[row, column])]
+
+
+def _exchanges(plan: Plan) -> list[Exchange]:
+    return [phase for phase in plan.phases if isinstance(phase, Exchange)]

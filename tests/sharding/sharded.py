@@ -1,9 +1,9 @@
 """Builds sharded trees on a rank, and compares them with whole tensors without gathering."""
 
 import inspect
-from collections import Counter
 from contextlib import contextmanager
 from functools import cache
+from typing import NamedTuple
 from unittest import mock
 
 import optree
@@ -91,26 +91,44 @@ def assert_steps_match(tx, whole, params, tolerance=1e-8, steps=2, single=None, 
 
 
 @contextmanager
-def collectives():
-    """Counts the calls in the block, and the bytes that this rank sends to others by all-to-all."""
-    counts, all_to_all, all_reduce = Counter(), dist.all_to_all_single, dist.all_reduce
+def collectives(before=lambda: None):
+    """Records each call in the block as its name, its group's ranks and the bytes that it moves to or from others."""
+    calls = []
 
-    def count_all_to_all(target, source, gets, gives, group, async_op):
-        counts.update(all_to_all=1, bytes=(sum(gives) - gives[dist.get_rank(group)]) * source.itemsize)
-        return all_to_all(target, source, gets, gives, group, async_op)
+    def recorded(name, bytes_of):
+        original = getattr(dist, name)
 
-    def count_all_reduce(*args, **kwargs):
-        counts.update(all_reduce=1)
-        return all_reduce(*args, **kwargs)
+        def call(*args, group, **options):
+            assert not options.get("async_op"), "two communicators could be in flight at once"
+            ranks = dist.get_process_group_ranks(group)
+            calls.append(Collective(name, ranks, bytes_of(ranks.index(dist.get_rank()), *args, **options)))
+            before()
+            return original(*args, group=group, **options)
 
-    with mock.patch.multiple(dist, all_to_all_single=count_all_to_all, all_reduce=count_all_reduce):
-        yield counts
+        return call
+
+    gather = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+    sizes = {
+        "all_to_all_single": lambda me, _, source, gets, gives: (sum(gives) - gives[me]) * source.itemsize,
+        gather: lambda me, target, source: target.nbytes - source.nbytes,
+        "broadcast": lambda me, values, group_src: values.nbytes * (me != group_src),
+        "all_reduce": lambda me, values, op=None: values.nbytes,
+    }
+    forbidden = mock.Mock(side_effect=AssertionError("made a process group"))
+    with mock.patch.multiple(dist, new_group=forbidden, **{name: recorded(name, x) for name, x in sizes.items()}):
+        yield calls
 
 
-@contextmanager
+class Collective(NamedTuple):
+    name: str
+    ranks: list[int]
+    bytes: int
+
+
+def named(calls, *prefixes):
+    return [call for call in calls if call.name.startswith(prefixes)]
+
+
 def wire_in_16_bits():
-    """As on a GPU. Plans made before or inside the block are not reused across its border."""
-    caches = {name: fx.cache.LruCache(4) for name in ("_bindings", "_shared_plans")}
-    with mock.patch("dmuon_fx.sharding.rounds.wire_is_16_bits", return_value=True):  # noqa: SIM117
-        with mock.patch.multiple(fx.runtime.binding, **caches):
-            yield
+    """As on a GPU."""
+    return mock.patch("dmuon_fx.sharding.rounds.wire_is_16_bits", return_value=True)

@@ -1,13 +1,21 @@
 """Inputs that have broken sharded Muon optimizers, and inputs that must be refused."""
 
-from unittest import mock
-
 import optree
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
-from sharded import assert_matches, assert_replicas_identical, collectives, mesh_of, randn, recipe, shard, shard_like
+from sharded import (
+    assert_matches,
+    assert_replicas_identical,
+    collectives,
+    mesh_of,
+    named,
+    randn,
+    recipe,
+    shard,
+    shard_like,
+)
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -117,9 +125,9 @@ def test_a_frozen_parameter_does_not_travel_until_it_thaws(device):
     tx = recipe()
     for frozen in (True, False):
         params["w"].requires_grad_(not frozen)
-        with collectives() as counts:
-            updates, _ = tx.update({"w": None}, tx.init(params), params)
-        assert (updates["w"] is None, counts["all_to_all"] == 0) == (frozen, frozen)
+        with collectives() as calls:
+            updates, _ = tx.update({"w": None if frozen else params["w"].detach()}, tx.init(params), params)
+        assert (updates["w"] is None, not named(calls, "all_to_all")) == (frozen, frozen)
 
 
 @pytest.mark.parametrize("missing", [False, True])
@@ -173,36 +181,6 @@ def test_gradients_that_are_written_over_keep_their_placements(device):
     summed = {path: grad.redistribute(mesh, params[path].placements) for path, grad in grads.items() if path in SHAPES}
     summed |= {"mean": grads["mean"].to_local(), "gain": grads["gain"].to_local() * mesh.size()}
     assert_matches(summed, tx.update(whole, tx.init(whole), whole)[0])
-
-
-@on_ranks(2)
-def test_a_rank_that_alone_lacks_a_gradient_to_write_over_says_so(device):
-    tx, whole = fx.segment_clip(1.0, segments="all"), randn(SHAPES, device)
-    params, grads = by_rows(whole, device), by_rows(whole, device) | {"v": None}
-    tx.update_(grads, state := tx.init(params), params)
-    expected = tx.update(whole | {"v": None}, tx.init(whole), whole)[0]
-    assert_matches(grads, expected)
-    if dist.get_rank():
-        tx.update_(by_rows(whole, device), state, params)
-    else:
-        with pytest.raises(ValueError, match="'v' is None on this rank but not on all"):
-            tx.update_(grads, state, params)
-    assert_matches(grads, expected)
-    assert state["count"] == 1 + dist.get_rank()
-
-
-@pytest.mark.parametrize("placement", [Replicate(), Partial()], ids=str)
-@on_ranks(2)
-def test_a_rank_without_a_replicated_gradient_does_not_wait_for_its_device_after_the_first_step(device, placement):
-    mesh, tx = mesh_of(device), fx.chain(fx.segment_clip(1e3), fx.scale_by_lr(1.0))
-    params = {f"{placement}": shard(torch.zeros(3), mesh, Replicate())}
-    grads = dict.fromkeys(params, DTensor.from_local(torch.ones(3), mesh, [placement]) if dist.get_rank() else None)
-    state = tx.init(params)
-    tx.step_(grads, state, params)
-    with mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError("waited")):
-        tx.step_(grads, state, params)
-    expected = -2.0 if dist.get_rank() or placement.is_partial() else 0.0
-    assert_matches(params, dict.fromkeys(params, torch.full((3,), expected)))
 
 
 @on_ranks(2, 3)

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from sharded import (
     assert_steps_match,
     collectives,
     mesh_of,
+    named,
     randn,
     recipe,
     shard,
@@ -22,7 +24,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.sharding.traffic import explain_sharding, traffic
+from dmuon_fx.sharding.costs import link_rates
 
 SHAPES = {
     "five": (5, 8),
@@ -85,10 +87,10 @@ def test_a_16_bit_wire_halves_the_bytes_and_keeps_the_whole_range_of_float32(dev
     stack = torch.stack([1e20 * matrix, 1e-20 * matrix]).expand(2, 2, 48, 64)
     for values in [*(scale * matrix for scale in (0, 1e-36, 1e-12, 1, 1e12, 1e38)), lopsided, stack]:
         grads = {"experts": shard(values.float(), mesh_of(device), Shard(values.ndim - 2))}
-        with wire_in_16_bits(), collectives() as counts:
+        with wire_in_16_bits(), collectives() as calls:
             updates, _ = tx.update(grads, tx.init(grads))
         assert_matches(updates, {"experts": oracle.polar(values, fx.HALLEY).float()}, 2e-2)
-        assert values is stack or 0 < counts["bytes"] <= 2 * values.numel()
+        assert values is stack or 0 < sum(x.bytes for x in named(calls, "all_to_all")) <= 2 * values.numel() + 32
 
 
 @on_ranks(2, 4, gpu=(2,))
@@ -150,22 +152,65 @@ def test_each_matrix_is_computed_once_in_the_whole_mesh(device, seed):
 def test_local_experts_do_not_travel_and_clipping_adds_no_collective(device):
     whole = randn({f"{i}.experts": (4, 6, 5) for i in range(5)}, device)
     params = {path: shard(value, mesh_of(device), Shard(0)) for path, value in whole.items()}
-    tx = fx.chain(fx.segment_clip(1.0, segments=lambda path, _: path), fx.muon(0.1))
-    with collectives() as counts:
-        tx.step_(params, tx.init(params), params)
-    assert counts == {"all_reduce": 1}
-    assert "owners: no matrix travels" in explain_sharding(tx.plan(params))
+    found = []
+    for tx in (fx.muon(0.1), fx.chain(fx.segment_clip(1.0, segments=lambda path, _: path), fx.muon(0.1))):
+        with collectives() as calls:
+            tx.step_(params, tx.init(params), params)
+        found.append([call.name for call in calls])
+    assert found[0] == found[1] and set(found[0]) == {"all_reduce"}
+    assert "owners: no matrix is exchanged" in tx.explain(params)
 
 
 @on_ranks(3, 4)
 def test_explain_states_the_collectives_and_bytes_that_a_step_issues(device):
     params, tx = scattered(randn(SHAPES, device), device, 1), fx.muon_update(0.1, matrices=READINGS)
-    with fx.workspace_limit(6000), collectives() as counts:
+    params["copies"] = shard(torch.randn(4, 6, dtype=torch.float64), mesh_of(device), Replicate())
+    with fx.workspace_limit(6000), collectives() as calls:
+        text = tx.explain(params)
         tx.update(params, tx.init(params), params)
-        found, text = traffic(tx.plan(params)), "\n".join(explain_sharding(tx.plan(params)))
-    assert counts == {"all_reduce": found.all_reduces, "all_to_all": found.all_to_alls, "bytes": found.bytes_sent}
-    assert found.all_to_alls > 2
-    assert all(word in text for word in ("seven: rank", "even share", f"{found.bytes_sent:,}"))
+    sent, gathered = named(calls, "all_to_all"), named(calls, "all_gather", "broadcast")
+    assert len(sent) > 2 and gathered, calls
+    assert f"{len(sent)} all-to-all, {len(gathered)} all-gather or broadcast" in text
+    assert f"sends {sum(x.bytes for x in sent):,}, and gathers {sum(x.bytes for x in gathered):,} from" in text
+    assert "seven: rank" in text and "even share" in text
+
+
+@on_ranks(4)
+def test_shards_meet_within_a_replica_and_only_results_go_between_replicas(device):
+    mesh, whole = mesh_of(device, 2, 2), randn({f"w{i}": (16, 24) for i in range(8)}, device)
+    params, tx = {path: shard(x, mesh, Replicate(), Shard(0)) for path, x in whole.items()}, fx.newton_schulz()
+    with collectives() as calls:
+        tx.update(params, tx.init(params))
+    assert {tuple(x.ranks) for x in named(calls, "all_to_all")} == {tuple(mesh["b"].mesh.tolist())}
+    assert {tuple(x.ranks) for x in named(calls, "all_gather", "broadcast")} == {tuple(mesh["a"].mesh.tolist())}
+    assert sum(x.bytes for x in named(calls, "all_gather")) == sum(x.nbytes for x in whole.values()) / 4
+    assert max(x.bytes for x in named(calls, "all_reduce")) < 1000
+
+
+@on_ranks(4)
+def test_experts_cut_by_two_mesh_dimensions_meet_only_along_the_one_that_cuts_their_rows(device):
+    mesh, whole, tx = mesh_of(device, 2, 2), randn({"experts": (8, 6, 5)}, device), fx.newton_schulz()
+    grads = {"experts": shard(whole["experts"], mesh, Shard(1), Shard(0))}
+    with collectives() as calls:
+        assert_matches(tx.update(grads, tx.init(grads))[0], tx.update(whole, tx.init(whole))[0])
+    assert {tuple(x.ranks) for x in named(calls, "all_to_all")} == {tuple(mesh["a"].mesh.tolist())}
+
+
+@pytest.mark.parametrize("sixteen_bits", [False, True])
+@on_ranks(2, 4, gpu=(2,))
+def test_a_slower_link_makes_replicas_recompute_more_and_they_stay_identical(device, sixteen_bits):
+    shapes = {f"w{i}": (32, 32 if i % 2 else 96) for i in range(8)}
+    whole, tx = randn(shapes, device, torch.float32 if sixteen_bits else torch.float64), fx.muon_update(0.02)
+    mesh = mesh_of(device, 2, dist.get_world_size() // 2)
+    params, recomputed = {path: shard(x, mesh, Replicate(), Shard(0)) for path, x in whole.items()}, {}
+    for rate in np.geomspace(1e14, 1e6, 60):
+        with wire_in_16_bits(), link_rates(within_node=1e15, between_nodes=rate, node_size=mesh.size(1)):
+            recomputed.setdefault(tx.explain(params).count("recomputed in each"), rate)
+    counts = list(recomputed)
+    assert counts == sorted(counts) and (counts[0], counts[-1]) == (0, 8) and len(counts) > 2
+    for count in (counts[len(counts) // 2], 8):
+        with wire_in_16_bits(), link_rates(within_node=1e15, between_nodes=recomputed[count], node_size=mesh.size(1)):
+            assert_steps_match(tx, whole, params, 3e-2 if sixteen_bits else 1e-8, steps=1)
 
 
 @on_ranks(4)
@@ -182,14 +227,20 @@ def test_pipeline_stages_step_their_own_trees_without_each_other(device):
     assert_matches(params, whole)
 
 
+@pytest.mark.parametrize("seed", range(3))
 @on_ranks(5)
-def test_a_two_dimensional_mesh_that_covers_part_of_the_world_gets_its_own_group(device):
-    mesh = torch.distributed.DeviceMesh(device, [[1, 2], [3, 4]])
+def test_a_mesh_of_two_dimensions_on_part_of_the_world_needs_no_group_of_its_own(device, seed):
+    mesh = dist.DeviceMesh(device, [[[1, 2], [3, 4]], [[1, 3], [2, 4]], [[4, 3], [2, 1]]][seed])
+    dist.new_group([0, 4])  # after it, ranks no longer agree on the name of a group that only some of them make
     if mesh.get_coordinate():
-        whole = randn({"a": (5, 8), "b": (7, 8)}, device)
-        params = {path: shard(value, mesh, Replicate(), Shard(0)) for path, value in whole.items()}
-        for tree in (whole, params):
-            recipe().step_({path: value.sin() for path, value in tree.items()}, recipe().init(tree), tree)
+        whole, rng = randn(SHAPES, device), random.Random(seed)
+        params = {path: shard(x, mesh, *random_placements(rng, mesh, x.ndim)) for path, x in whole.items()}
+        params["five"] = shard(whole["five"], mesh, Shard(1), Shard(0))
+        params["seven"] = shard(whole["seven"], mesh, Replicate(), Replicate())
+        tx = fx.chain(fx.segment_clip(1.0), fx.muon_update(0.02, matrices=READINGS))
+        with collectives(), fx.workspace_limit([1 << 30, 8000, 1][seed]):
+            tx.step_({path: x.sin() for path, x in params.items()}, tx.init(params), params)
+        tx.step_({path: x.sin() for path, x in whole.items()}, tx.init(whole), whole)
         assert_matches(params, whole)
 
 

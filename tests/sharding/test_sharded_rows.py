@@ -11,7 +11,6 @@ from test_sharded_layouts import READINGS, SHAPES, scattered
 from torch.distributed.tensor import Shard
 
 import dmuon_fx as fx
-from dmuon_fx.sharding.traffic import traffic
 
 ATTENTION = {"attn.q_proj.weight": (6, 5), "attn.k_proj.weight": (6, 5), "attn.q_proj.bias": (6,)}
 LOGITS = torch.tensor([400.0, 50.0, 125.0])
@@ -39,9 +38,12 @@ def test_the_largest_logit_on_any_rank_counts_and_each_stage_adds_one_reduction(
     params = {path: shard(value, mesh_of(device), Shard(0)) for path, value in whole.items()}
     tx = both(LOGITS * (torch.arange(3) == dist.get_rank()))
     assert_steps_match(tx, whole, params, single=both())
-    with collectives() as counts:
-        tx.update(params, tx.init(params), params)
-    assert counts["all_reduce"] == traffic(tx.plan(params)).all_reduces == 3
+    counts = []
+    for chain in (recipe(), tx):
+        with collectives() as calls:
+            chain.update(params, chain.init(params), params)
+        counts.append(len(calls))
+    assert counts[1] == counts[0] + 2
 
 
 @on_ranks(2)
