@@ -164,7 +164,7 @@ def test_local_experts_do_not_travel_and_clipping_adds_no_collective(device):
 @on_ranks(3, 4)
 def test_explain_states_the_collectives_and_bytes_that_a_step_issues(device):
     params, tx = scattered(randn(SHAPES, device), device, 1), fx.muon_update(0.1, matrices=READINGS)
-    params["copies"] = shard(torch.randn(4, 6, dtype=torch.float64), mesh_of(device), Replicate())
+    params |= {f"copy{i}": shard(torch.randn(4, 6).double(), mesh_of(device), Replicate()) for i in range(5)}
     with fx.workspace_limit(6000), collectives() as calls:
         text = tx.explain(params)
         tx.update(params, tx.init(params), params)
