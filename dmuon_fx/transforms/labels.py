@@ -1,100 +1,167 @@
 """Which leaves take Muon: hidden matrices do; tables, first and last layers, routers and gains do not."""
 
-import re
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Collection, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import Tensor, nn
 
+from ..plan.labels import Routing
+from ..plan.matrices import Batch, Flatten, Matrices, MatrixView
+from ..plan.stages import Labels
 from ..plan.tree import flatten, leaf_paths
+from .routing.modules import route_by_type
+from .routing.names import NoView, Outcome, is_vector, names_a_gain, route_by_name
 
-# What PEFT and torch's parametrizations add to a layer's name. An adapter goes where its layer goes.
-_ADAPTERS = re.compile(
-    r"\.((lora_[ab]|modules_to_save)(\.\w+)?|base_layer|original_module|parametrizations\..*)(?=\.|$)"
-)
-_BLOCK = re.compile(r".*\.\d+(?=\.[a-z_])")
-
-# Searched in ".a.b.c": the path without ".weight", from the last numbered block on.
-_ANYWHERE = re.compile(
-    r"""[._](un)?emb | \.(wte|wpe)\b | [._]tokens?$                  # embeddings and learned tokens
-      | [._]head$ | router                                           # heads and routers
-      | bias(_table)?$ | norm\d*$ | \.ln(_\w+|\d*)$ | \.a_log$       # biases and gains with several dimensions
-    """,
-    re.VERBOSE,
-)
-_OUTSIDE_BLOCKS = re.compile(
-    r"""\.shared$                                                    # T5's and BART's embedding
-      | [._]heads?\b | classifier | \.cls\.                          # heads of several layers
-      | \.(fc|output|proj_out|output_projection|output_layer|decoder|score|qa_outputs|logits)$
-      | \.(stem|conv1|conv_in|conv_stem)\b                           # stems
-    """,
-    re.VERBOSE,
-)
-
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_TABLES_AND_GAINS = ("Embedding", "EmbeddingBag", "Norm")
-_ROUTERS = ("Router", "MoEGate")
+__all__ = ["as_routing", "is_vector", "labels_from", "muon_labels", "with_matrices", "with_model"]
 
 
-def muon_labels(path: str, leaf: Tensor) -> str:
-    """`"muon"` for hidden matrices; `"adamw"` for vectors, embeddings, heads, MoE routers and stem convolutions.
+@dataclass(frozen=True)
+class _Resumable(Routing):
+    """What a saved state overrides in the rules, so that it goes on as it was."""
 
-    It sees only the path and the shape; docs/routing.md lists the rules. See `labels_from` for names that say nothing.
+    kept: Mapping[str, str] = field(default_factory=dict, hash=False, repr=False)
+    """The label of each leaf that the state has moments for."""
+    gives_views: bool = field(default=True, repr=False)
+
+    def resumed(self, held: Mapping[str, Collection[str]]) -> "_Resumable":
+        momentum, adam = set(held.get("momentum", ())), set(held.get("scale_by_adam", ()))
+        kept = dict.fromkeys(adam - momentum, "adamw")
+        # In a chain that keeps a momentum for gains too, having one does not mean Muon.
+        if not any(map(names_a_gain, momentum - adam)):
+            kept |= dict.fromkeys(momentum - adam, "muon")
+        return replace(self, kept=kept, gives_views=self.gives_views and "views" in held.get("format", ()))
+
+    def former(self) -> "_Resumable":
+        """With the default views, which are the ones that a state from before there were others was made with."""
+        return replace(self, gives_views=False)
+
+
+@dataclass(frozen=True, repr=False)
+class MuonRouting(_Resumable):
+    """`"muon"` for hidden matrices; `"adamw"` for vectors, tables, stems, heads, MoE routers and depthwise filters.
+
+    `muon_labels` sees only the path and the shape, and `labels_from(model)` the modules too. docs/routing.md has the
+    rules.
     """
-    name, in_block = _local_name(path)
-    takes_adamw = (
-        is_vector(leaf.shape)
-        or _ANYWHERE.search(name)
-        or (not in_block and _OUTSIDE_BLOCKS.search(name))
-        # A router narrows to a score for each expert; the gate of a gated MLP widens.
-        or (name.endswith(".gate") and leaf.ndim == 2 and leaf.shape[0] < leaf.shape[1])
-        or (leaf.ndim == 4 and leaf.shape[1] == 3 and "expert" not in path)  # it reads RGB
-    )
-    return "adamw" if takes_adamw else "muon"
+
+    by_type: Mapping[str, Outcome | None] | None = field(default=None, hash=False)
+    strict: bool = False
+    """A path that `by_type` lacks is refused, and not routed by name."""
+    matrices: Any = field(default=None, hash=False)
+    """The user's `matrices=`, as a function or a tuple of globs."""
+
+    def __call__(self, path: str, leaf: Tensor) -> str:
+        kept = self.kept
+        if call := _user_call.get():
+            call.asked.append(self)
+            kept = call.kept or kept
+        outcome = self._outcome(path, leaf)
+        if path in kept and not is_vector(leaf.shape):
+            return kept[path]
+        if outcome is NoView.UNKNOWN:
+            return "muon" if self._is_declared(path, leaf) else "adamw"
+        return "adamw" if outcome is NoView.ADAMW else "muon"
+
+    def view(self, path: str, leaf: Tensor) -> MatrixView | None:
+        """How to read the leaf as matrices; None where the default view is right, or none is known."""
+        outcome = self._outcome(path, leaf)
+        if isinstance(outcome, NoView) or not self.gives_views or _is_default(outcome, path, leaf):
+            return None
+        return outcome
+
+    def _outcome(self, path: str, leaf: Tensor) -> Outcome:
+        by_type = self.by_type or {}
+        if self.strict and path not in by_type:
+            raise ValueError(
+                f"leaf {path!r} is not a parameter of the model that labels_from was given, whose paths are such as "
+                f"{list(by_type)[:3]}. Call it on the module whose named_parameters() you optimize."
+            )
+        return by_type.get(path) or route_by_name(path, leaf.shape)
+
+    def _is_declared(self, path: str, leaf: Tensor) -> bool:
+        if callable(self.matrices):
+            return self.matrices(path, leaf) is not None
+        return any(fnmatchcase(path, glob) for glob in self.matrices or ())
+
+    def __repr__(self) -> str:
+        return "muon_labels" if self.by_type is None else "labels_from(model)"
 
 
-def labels_from(model: nn.Module) -> Callable[[str, Tensor], str]:
-    """Labels for this model's parameters: by `muon_labels`, and by module types where names say nothing.
+muon_labels = MuonRouting()
 
-    These take AdamW too: embedding, norm and router modules, the first layer if it is a convolution, the last layer
-    unless it is part of a numbered block, and whatever is tied to one of them.
+
+def labels_from(model: nn.Module) -> MuonRouting:
+    """Labels and matrix views for this model's parameters, by the types of its modules.
+
+    The weights of hidden linear, convolution and recurrent layers and of expert stacks take Muon, each read as its
+    module uses it. The rest take AdamW. The result holds no reference to the model.
     """
-    modules = dict(model.named_modules())
-    outer = [module for module in modules.values() if _is_a(module, _TABLES_AND_GAINS)]
-    outer += [part for module in modules.values() if _is_a(module, _ROUTERS) for part in module.modules()]
-    layers = [name for name, module in modules.items() if isinstance(module, (nn.Linear, nn.Embedding, *_CONVOLUTIONS))]
-    if layers and isinstance(modules[layers[0]], _CONVOLUTIONS):
-        outer += modules[layers[0]].modules()
-    if layers and not _local_name(layers[-1])[1]:
-        outer += modules[layers[-1]].modules()
-    named = dict(model.named_parameters(remove_duplicate=False))
-    adamw = {param for module in outer for param in module.parameters(recurse=False)}
-    adamw |= {param for path, param in named.items() if muon_labels(path, param) == "adamw"}
-    params, tree = flatten(named)
-    labels = ["adamw" if param in adamw else "muon" for param in params]
-    return partial(_look_up, dict(zip(leaf_paths(tree), labels, strict=True)))
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"labels_from got a {type(model).__name__}. Pass the nn.Module itself.")
+    outcomes = route_by_type(model)
+    paths, tree = flatten({path: path for path in outcomes})
+    return MuonRouting(by_type=dict(zip(leaf_paths(tree), map(outcomes.get, paths), strict=True)), strict=True)
 
 
-def is_vector(shape: tuple[int, ...]) -> bool:
-    """Whether a leaf has fewer than two dimensions above 1."""
-    return sum(size > 1 for size in shape) < 2
+def with_model(labels: Labels, model: nn.Module) -> Labels:
+    """The default labels, now by this model's types; leaves that it lacks go by name. Other labels are unchanged."""
+    if isinstance(labels, MuonRouting) and labels.by_type is None:
+        return replace(labels, by_type=labels_from(model).by_type)
+    return labels
 
 
-def _look_up(labels: dict[str, str], path: str, leaf: Tensor) -> str:
-    if path not in labels:
-        raise ValueError(
-            f"leaf {path!r} is not a parameter of the model that labels_from was given, whose paths are such as "
-            f"{list(labels)[:3]}. Call it on the module whose named_parameters() you optimize."
-        )
-    return labels[path]
+def with_matrices(labels: Labels, matrices: Matrices) -> Labels:
+    """A leaf that takes AdamW only because its layout is unknown takes Muon once `matrices` gives its view."""
+    if not isinstance(labels, MuonRouting) or matrices is None:
+        return labels
+    globs = tuple(matrices) if isinstance(matrices, Mapping) else ("*",)
+    return replace(labels, matrices=matrices if callable(matrices) else globs)
 
 
-def _local_name(path: str) -> tuple[str, bool]:
-    """The layer's name within its numbered block, such as `layers.3`, and whether it is in one."""
-    name = _ADAPTERS.sub("", f".{path.lower()}").removesuffix(".weight")
-    block = _BLOCK.match(name)
-    return (name[block.end() :], True) if block else (name, False)
+def _is_default(view: MatrixView, path: str, leaf: Tensor) -> bool:
+    if leaf.ndim == 2:
+        return view in (Batch(), Flatten())
+    path = path.lower()
+    if "expert" in path and "conv" not in path:
+        return view == Batch()
+    return view == Flatten() and (leaf.ndim != 3 or "conv" in path)
 
 
-def _is_a(module: nn.Module, class_name_endings: tuple[str, ...]) -> bool:
-    return any(kind.__name__.endswith(class_name_endings) for kind in type(module).__mro__)
+@dataclass
+class _UserCall:
+    """One call of a user's label function, as the routings that it asks see it."""
+
+    kept: Mapping[str, str]
+    asked: list[MuonRouting] = field(default_factory=list)
+
+
+_user_call: ContextVar[_UserCall | None] = ContextVar("user_call", default=None)
+
+
+@dataclass(frozen=True)
+class _UserRouting(_Resumable):
+    """A user's label function. For a leaf that it leaves to our routing, that one's view and resumption apply."""
+
+    fn: Callable[[str, Tensor], str] = muon_labels
+
+    def __call__(self, path: str, leaf: Tensor) -> str:
+        return self._ask(path, leaf)[0]
+
+    def view(self, path: str, leaf: Tensor) -> MatrixView | None:
+        asked = self._ask(path, leaf)[1]
+        return asked[-1].view(path, leaf) if asked and self.gives_views else None
+
+    def _ask(self, path: str, leaf: Tensor) -> tuple[str, list[MuonRouting]]:
+        call = _UserCall(self.kept)
+        token = _user_call.set(call)
+        try:
+            return self.fn(path, leaf), call.asked
+        finally:
+            _user_call.reset(token)
+
+
+def as_routing(fn: Callable[[str, Tensor], str]) -> Routing:
+    return fn if isinstance(fn, Routing) else _UserRouting(fn=fn)

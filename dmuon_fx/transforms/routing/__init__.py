@@ -1,0 +1,1 @@
+"""The rules behind `muon_labels` and `labels_from`."""
