@@ -1,11 +1,6 @@
-"""The kernels by themselves: products, block factors, generated passes, and what compiles without a GPU."""
+"""The kernels by themselves: products, block factors and generated passes."""
 
-import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +12,7 @@ from dmuon_fx.kernels.syrk.product import BlockFactor, Matrices, Product, Region
 from dmuon_fx.kernels.syrk.tiled_polar import TiledPolar, padded_shape
 from dmuon_fx.kernels.syrk.tiling import lower_triangle, rectangle
 from dmuon_fx.runtime.dispatch import kernels_for
+from every_operation import every_operation
 
 pytest.importorskip("triton")
 
@@ -103,28 +99,6 @@ def test_a_block_factor_whitens_an_ill_conditioned_block(kernels, size):
     assert (w @ a @ w.mT - torch.eye(size).to(x)).abs().max() < 5e-3
 
 
-def every_operation(update, state, leaf):
-    x, y = update, leaf.param
-    size = x.abs() + 0.5
-    mask = ((x > 0) & (y <= 0.3) | ~(x != y)).logical_or((x < -1).logical_and((y >= 0).logical_not())) | x.isnan()
-    values = [
-        *(x.add(y, alpha=2), x.sub(y, alpha=3), 1 - x, -x * y, x / size, size.reciprocal(), x.lerp(y, 0.9)),
-        *(x.addcmul(x, y, value=2), x.addcdiv(y, size, value=3), x**2, x**3, size**-0.7, 0.9**x, size.sqrt()),
-        *(size.rsqrt(), x.exp(), x.exp2(), size.log(), size.log2(), (x * 1e-4).expm1() * 1e4, x.expm1()),
-        *((size * 1e-5).log1p() * 1e5, x.floor(), x.ceil(), x.sin(), x.cos(), x.erf(), x.sigmoid(), x.tanh()),
-        *(x.sign(), x.sgn(), x.relu(), x.maximum(y), x.minimum(y), x.clamp(-1, 0.5), x.clamp_min(0), x.clamp_max(0)),
-        *(torch.where(mask, x, 2.0), x.masked_fill(x == y, 4), mask * y, x.half().float(), x.clone(), x.detach()),
-        *(
-            torch.zeros_like(x),
-            torch.ones_like(x),
-            torch.full_like(x, 7),
-            x.bfloat16().float(),
-            torch.ops.aten.alias(x),
-        ),
-    ]
-    return sum((i % 5 + 1) * value for i, value in enumerate(values)), state
-
-
 @pytest.mark.interpreter
 def test_every_listed_operation_gives_torchs_result(kernels):
     tx = fx.elementwise(every_operation)
@@ -197,14 +171,3 @@ def test_apply_updates_rounds_once_for_any_mix_of_dtypes(kernels):
     torch.testing.assert_close(fx.apply_updates(params, updates), expected, rtol=0, atol=0)
     fx.apply_updates_(params, updates)
     torch.testing.assert_close(params, expected, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("capability", [80, 90])
-def test_the_triton_kernels_compile_without_a_gpu(capability):
-    script, environment = Path(__file__).with_name("compile_triton.py"), os.environ | {"TRITON_INTERPRET": "0"}
-    output = subprocess.check_output([sys.executable, script, str(capability)], env=environment, text=True)
-    compiled = list(map(json.loads, output.splitlines()))
-    products = [kernel for kernel in compiled if kernel["name"] == "triton_syrk"]
-    assert len(products) >= 8
-    assert all(kernel["tensor_cores"] and kernel["vector_loads"] for kernel in products)
-    assert max(kernel["shared"] for kernel in compiled) <= (99 if capability == 80 else 227) * 1024

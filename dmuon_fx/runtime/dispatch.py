@@ -137,10 +137,11 @@ def _missing(name: str, device: torch.device) -> str | None:
 @cache
 def _fault(name: str, device: torch.device) -> str | None:
     """Tries the kernels, so that a broken toolchain or a wrong result shows before a step has written anything."""
-    if name == "cute" and (fault := _fault("triton", device)):
-        return fault
     try:
-        in_plain_torch(lambda: _try(_load(name, device)))
+        kernels = in_plain_torch(lambda: _load(name, device))  # first, as CuTe compiles in the background from here on
+        if name == "cute" and (fault := _fault("triton", device)):
+            return fault
+        in_plain_torch(lambda: _try(kernels))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
