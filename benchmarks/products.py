@@ -1,8 +1,10 @@
 """The symmetric product beside quack's, in useful TFLOP/s (n²m a matrix). Needs an SM90 GPU and `quack-kernels`."""
 
+import os
 import statistics
 from collections.abc import Callable
 from functools import partial
+from unittest import mock
 
 import torch
 from quack.gemm_interface import gemm_symmetric
@@ -11,6 +13,7 @@ from triton.testing import do_bench
 import dmuon_fx as fx
 from dmuon_fx.kernels.syrk.product import TILE, Matrices, Product, Region
 from dmuon_fx.kernels.syrk.tiling import lower_triangle
+from dmuon_fx.kernels.syrk.triton_products import TritonKernels
 from dmuon_fx.runtime.dispatch import kernels_for
 
 from .measure import Work, print_table
@@ -28,7 +31,7 @@ def graphed(work: Work) -> Callable[[], None]:
 
 
 def rates(batch: int, short: int, long: int) -> list[float]:
-    """Of quack, CuTe and Triton. A square product has an addend, as in a Newton-Schulz step."""
+    """Of quack, CuTe, Triton, and Triton as for SM80. A square product has an addend, as in a Newton-Schulz step."""
     x = Matrices(Region(0), 0, batch, short, long)
     out = Matrices(x.region, batch * x.matrix_bytes, batch, short, short)
     arena = torch.empty(out.start + batch * out.matrix_bytes, dtype=torch.uint8, device="cuda")
@@ -39,16 +42,19 @@ def rates(batch: int, short: int, long: int) -> list[float]:
     product = Product(x, x, out, tiles, addends=addends, lower=True, mirror=True)
     contenders = [partial(gemm_symmetric, values, values.mT, C=values if square else None, beta=0.5)]
     expected = contenders[0]()
-    for backend in ("cute", "triton"):
-        with fx.use_backend(backend):
-            contenders.append(kernels_for(arena.device).product(product)(arena).run)
+    with fx.use_backend("cute"):
+        cute = kernels_for(arena.device)
+    sm80 = TritonKernels(arena.device, "sm80")
+    for kernels in (cute, TritonKernels(arena.device), sm80):
+        contenders.append(kernels.product(product)(arena).run)
         out.tensor(arena).fill_(torch.nan)
-        contenders[-1]()
+        with mock.patch.dict(os.environ, {"DISABLE_MMA_V3": "1"} if kernels is sm80 else {}):  # mma.sync, not wgmma
+            contenders[-1]()
         torch.testing.assert_close(out.tensor(arena), expected, atol=4e-3, rtol=4e-3)
     replays = [graphed(contender) for contender in contenders]
     # The clock speed follows the recent load, so turns go back and forth, each after a warm-up of its own.
     times: list[list[float]] = [[] for _ in replays]
-    for i in (0, 1, 2, 2, 1, 0, 1, 0, 0, 1):
+    for i in (0, 1, 2, 3, 3, 2, 1, 0, 1, 0, 0, 1):
         times[i].append(do_bench(replays[i], warmup=60, rep=90, return_mode="mean"))
     return [batch * short * short * long / statistics.mean(turns) / 1e9 for turns in times]
 
@@ -56,10 +62,10 @@ def rates(batch: int, short: int, long: int) -> list[float]:
 def main() -> None:
     rows = []
     for batch, short, long in [*GRAMS, *((batch, short, short) for batch, short, _ in GRAMS)]:
-        quack, cute, triton = rates(batch, short, long)
-        rows.append([f"{batch} × {short} × {long}", round(quack), round(cute), round(triton), cute / quack])
-    rows.append(["geometric mean", "", "", "", statistics.geometric_mean(row[-1] for row in rows)])
-    print_table(["batch × n × m", "quack", "CuTe", "Triton", "CuTe / quack"], rows)
+        quack, cute, *triton = rates(batch, short, long)
+        rows.append([f"{batch} × {short} × {long}", *map(round, (quack, cute, *triton)), cute / quack])
+    rows.append(["geometric mean", "", "", "", "", statistics.geometric_mean(row[-1] for row in rows)])
+    print_table(["batch × n × m", "quack", "CuTe", "Triton", "Triton, SM80 variant", "CuTe / quack"], rows)
 
 
 if __name__ == "__main__":

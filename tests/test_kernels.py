@@ -24,6 +24,18 @@ def kernels(target):
     return kernels_for(torch.empty(0, device=target.device).device)
 
 
+@pytest.fixture(params=["own", "other"])
+def products(kernels, request):
+    """Also with the loads that the device does not use by default: plain ones on a GPU, and TMA in the interpreter."""
+    if request.param == "own":
+        return kernels
+    if kernels.name != "triton":
+        pytest.skip("has one way to load")
+    from dmuon_fx.kernels.syrk.triton_products import TritonKernels
+
+    return TritonKernels(kernels.device, "sm80" if kernels.device.type == "cuda" else "sm90")
+
+
 def matrices(kernels, *shapes):
     """An arena full of NaN, and matrices in it."""
     region, made = Region(0), []
@@ -40,15 +52,15 @@ def sizes(kernels):
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize("tall", [False, True])
-def test_a_symmetric_product_is_right_and_equals_its_transpose(kernels, tall):
-    for batch, short, long in sizes(kernels):
+def test_a_symmetric_product_is_right_and_equals_its_transpose(products, tall):
+    for batch, short, long in sizes(products):
         side, square = (batch, long, short) if tall else (batch, short, long), (batch, short, short)
-        arena, (a, b, first, second, out) = matrices(kernels, side, side, square, square, square)
+        arena, (a, b, first, second, out) = matrices(products, side, side, square, square, square)
         x, y, c, d = (part.tensor(arena).normal_().double() for part in (a, b, first, second))
         (a, b), (x, y) = (a.t, b.t) if tall else (a, b), (x.mT, y.mT) if tall else (x, y)
         product = Product(a, b, out, lower_triangle(short, 128, long), scale=0.05, shift=3.0, lower=True, mirror=True)
         for dither in (False, True):
-            kernels.product(replace(product, addends=((2.0, first), (-0.5, second)), dither=dither))(arena).run()
+            products.product(replace(product, addends=((2.0, first), (-0.5, second)), dither=dither))(arena).run()
             result, expected = out.tensor(arena), 0.05 * x @ y.mT + 2 * c - d / 2 + 3 * torch.eye(short).to(x)
             assert torch.equal(result, result.mT)
             assert oracle.error(result.tril(), expected.tril()) < 4e-4
@@ -56,32 +68,46 @@ def test_a_symmetric_product_is_right_and_equals_its_transpose(kernels, tall):
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize("tall", [False, True])
-def test_applying_a_square_counts_its_low_diagonal(kernels, tall):
-    for batch, short, long in sizes(kernels):
+def test_applying_a_square_counts_its_low_diagonal(products, tall):
+    for batch, short, long in sizes(products):
         side, square = (batch, long, short) if tall else (batch, short, long), (batch, short, short)
-        arena, (root, high, low, x, out) = matrices(kernels, square, square, square, side, side)
+        arena, (root, high, low, x, out) = matrices(products, square, square, square, side, side)
         w, values = (part.tensor(arena).normal_().double() for part in (root, x))
         # fp16 has only whole numbers near the shift, so the diagonal's fractions are all in `low`.
         made = Product(root, root, high, lower_triangle(short, 128, short), out_low=low, scale=1e-3, shift=1500.0)
-        kernels.product(replace(made, lower=True, mirror=True, low_band=True))(arena).run()
+        products.product(replace(made, lower=True, mirror=True, low_band=True))(arena).run()
         high.tensor(arena).diagonal(0, 1, 2).sub_(1500)
         q = 1e-3 * w @ w.mT
         product = Product(high, x if tall else x.t, out.t if tall else out, rectangle(short, 128, long), a_low=low)
-        kernels.product(product)(arena).run()
+        products.product(product)(arena).run()
         assert oracle.error(out.tensor(arena), values @ q.mT if tall else q @ values) < 4e-4
 
 
 @pytest.mark.gpu
-def test_flushing_removes_the_bias_of_a_long_sum(kernels):
-    arena, (x, high, low) = matrices(kernels, (1, 256, 65536), (1, 256, 256), (1, 256, 256))
+def test_flushing_removes_the_bias_of_a_long_sum(products):
+    arena, (x, high, low) = matrices(products, (1, 256, 65536), (1, 256, 256), (1, 256, 256))
     values = x.tensor(arena).uniform_(0.5, 1).double()
     errors = []
     for flush_every in (0, 256):
         product = Product(x, x, high, lower_triangle(256, 128, 65536), out_low=low, flush_every=flush_every)
-        kernels.product(product)(arena).run()
+        products.product(product)(arena).run()
         total = high.tensor(arena).double() + low.tensor(arena).double()
         errors.append(oracle.error(total.tril(), (values @ values.mT).tril()))
     assert errors[1] < min(2e-5, errors[0] / 8)
+
+
+@pytest.mark.interpreter
+def test_a_split_product_is_about_as_exact_as_float32(products):
+    arena, parts = matrices(products, *[(2, 256, 256)] * 6)
+    exact = 100 * torch.randn(2, 2, 256, 256, device=products.device, dtype=torch.float64)
+    for x, high, low in zip(exact, parts[:2], parts[2:4], strict=True):
+        high.tensor(arena).copy_(x)
+        low.tensor(arena).copy_(x - high.tensor(arena))
+    a, b, a_low, b_low, out, out_low = parts
+    product = Product(a, b, out, rectangle(256, 128, 256), a_low=a_low, b_low=b_low, out_low=out_low, scale=1e-3)
+    products.product(replace(product, flush_every=128))(arena).run()
+    result = out.tensor(arena).double() + out_low.tensor(arena)
+    assert oracle.error(result, 1e-3 * exact[0] @ exact[1].mT) < 3e-6
 
 
 @pytest.mark.interpreter
