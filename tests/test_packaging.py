@@ -99,7 +99,9 @@ def test_the_install_check_fails_where_training_would_fall_back(no_arguments, ca
     assert "no compiler" in capsys.readouterr().err
 
 
-def test_under_torchrun_the_install_check_takes_a_sharded_step():
+@pytest.mark.slow
+def test_under_torchrun_the_install_check_takes_sharded_steps():
     torchrun = ("torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
     report = run(sys.executable, "-m", *torchrun, "--local-addr=127.0.0.1", "-m", "dmuon_fx", cwd=ROOT)
-    assert report.count("sharded step: ok") == 1
+    assert report.count("sharded steps: ok") == report.count("FSDP2: ok") == report.count("DDP: ok") == 1
+    assert report.count("replicas are identical") == 3
