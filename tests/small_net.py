@@ -25,8 +25,9 @@ def recipe(lr=1e-2, **options):
 
 
 def loss_of(model, seed):
-    tokens = torch.randint(11, (2, 24), generator=torch.Generator().manual_seed(seed)).to(model.head.weight.device)
-    return nn.functional.cross_entropy(model(tokens[0]).float(), tokens[1])
+    tokens = torch.randint(11, (2, 24), generator=torch.Generator().manual_seed(seed))
+    inputs, targets = tokens.to(next(model.parameters()).device)
+    return nn.functional.cross_entropy(model(inputs).float(), targets)
 
 
 def train(model, opt, seeds):

@@ -62,6 +62,34 @@ def test_a_state_dict_with_the_other_kind_of_lr_is_refused(run):
         fx.Optimizer(new_model(), new_chain(run != "scheduled")).load_state_dict(saved(run))
 
 
+@pytest.mark.parametrize("kept", [[], [3], [6]], ids=["none", "proj", "head"])
+def test_parameters_that_had_no_state_yet_stay_in_their_groups(kept):
+    state_dict = saved("optimizer")
+    state_dict["state"] = {i: state_dict["state"][i] for i in kept}
+    opt = fx.Optimizer(new_model(), new_chain())
+    opt.load_state_dict(state_dict)
+    assert [x["param_names"] for x in opt.param_groups] == [x["param_names"] for x in state_dict["param_groups"]]
+
+
+def test_a_group_that_todays_routing_splits_is_whole_again():
+    model, state_dict = model_of("optimizer"), saved("optimizer")
+    groups = [{"params": map(model.get_parameter, x["param_names"])} for x in state_dict["param_groups"]]
+    opt = fx.Optimizer(groups, new_chain(), model=model)
+    assert len(opt.param_groups) == 3
+    opt.load_state_dict(state_dict)
+    assert [group["name"] for group in opt.param_groups] == ["muon", "adamw"]
+    assert "routed as the loaded state was" in opt.explain()
+    step_optimizer(model, opt, [STEPS])
+    assert_unbroken(model, "optimizer", 1)
+
+
+def test_an_import_moves_the_run_to_todays_routing():
+    opt = fx.Optimizer(new_model(), new_chain())
+    report = fx.import_state(opt, saved("optimizer"))
+    assert report.dropped == {"momentum.m": ["layers.0.latents", "layers.0.conv1d.weight"]}
+    assert opt.chain_state["count"] == STEPS
+
+
 def test_entries_that_were_ignored_stay_so():
     model, state_dict = model_of("optimizer"), saved("optimizer")
     state_dict["param_groups"][0] |= {"nesterov": False, "adamw_lr": 1.0}

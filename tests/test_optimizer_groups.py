@@ -185,6 +185,29 @@ def test_a_group_that_is_refused_leaves_the_optimizer_as_it_was():
     assert opt.state_dict()["param_groups"] == before
 
 
+def test_a_module_is_routed_by_type_and_what_joins_it_later_by_name():
+    model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8, bias=False), nn.Linear(8, 9, bias=False))
+    opt = fx.Optimizer(model, recipe())
+    opt.add_param_group({"params": {"loss.up.weight": nn.Parameter(torch.ones(4, 4))}})
+    assert [x["param_names"] for x in opt.param_groups] == [
+        ["1.weight"],
+        ["0.weight", "2.weight"],
+        ["loss.up.weight"],
+    ]
+    opt.param_groups[1]["params"][0].grad = torch.full((9, 8), 2.0)
+    opt.step()
+    assert [float(x["norm"] > 0) for _, x in sorted(fx.clip_stats(opt.chain_state).items())] == [1, 0]
+
+
+def test_a_state_that_was_routed_by_name_goes_on_so_where_the_module_is_given():
+    model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8), nn.Linear(8, 9))
+    by_name, by_type = fx.Optimizer(model.named_parameters(), recipe()), fx.Optimizer(model, recipe())
+    for source, target in ((by_name, copy.deepcopy(by_type)), (by_type, copy.deepcopy(by_name))):
+        assert target.param_groups[0]["param_names"] != source.param_groups[0]["param_names"]
+        target.load_state_dict(source.state_dict())
+        assert target.param_groups[0]["param_names"] == source.param_groups[0]["param_names"]
+
+
 def test_explain_shows_the_groups_and_the_routing():
     text = fx.Optimizer(Net(), recipe(adamw_lr=0.5)).explain()
     assert "  4 parameters: lr=0.5" in text

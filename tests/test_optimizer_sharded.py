@@ -9,6 +9,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict as helpers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 import dmuon_fx as fx
 from small_net import Net, recipe, train
@@ -27,7 +29,7 @@ def shard(model):
 
 
 def with_optimizer(model):
-    return model, fx.Optimizer(model.named_parameters(), recipe(fx.warmup_cosine(0.05, 1, 9)))
+    return model, fx.Optimizer(model, recipe(fx.warmup_cosine(0.05, 1, 9)))
 
 
 def whole(model):
@@ -76,8 +78,23 @@ def on_rank(rank, folder):
     flat = FullyShardedDataParallel(fresh(), use_orig_params=True, device_id=torch.device("cpu"))
     with pytest.raises(ValueError, match="FSDP1 has flattened"):
         with_optimizer(flat)[1].step()
+
+    # From torch's AdamW, on the same shards.
+    model = shard(fresh())
+    train(model, adamw := torch.optim.AdamW(model.parameters(), 0.01), range(2))
+    fx.import_state(opt := fx.Optimizer(model, fx.adamw_update(0.01)), adamw)
+    train(model, opt, [2])
+    train(plain := fresh(), torch.optim.AdamW(plain.parameters(), 0.01), range(3))
+    torch.testing.assert_close(whole(model), plain.state_dict(), rtol=0, atol=1e-10)
+
+    # A DDP module says that its replicas are alike, and ZeroRedundancyOptimizer would hide that.
+    train(ddp := DDP(fresh()), with_optimizer(ddp)[1], range(4))
+    torch.testing.assert_close(ddp.module.state_dict(), single[0].state_dict(), rtol=0, atol=1e-7)
+    with pytest.raises(TypeError, match=r"ZeroRedundancyOptimizer.*replicated_over"):
+        ZeroRedundancyOptimizer(ddp.parameters(), fx.Optimizer, tx=recipe(), lr=0.1)
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_fsdp2_matches_one_process_and_resumes_from_checkpoints_and_late_sharding(tmp_path):
     torch.multiprocessing.spawn(on_rank, (tmp_path,), nprocs=2)

@@ -172,6 +172,7 @@ def test_a_state_dict_of_another_chain_or_model_is_refused_and_changes_nothing()
     for source, source_opt, message in [
         (other, torch.optim.AdamW(other.parameters()), "param groups of"),
         (other, fx.Optimizer(other, adams), "this chain keeps"),
+        (other, fx.Optimizer(other, fx.chain(fx.segment_clip(1.0), fx.adamw_update(0.5))), "saved in other groups"),
         (wider, fx.Optimizer(wider, recipe(0.5)), "not a tensor of shape"),
     ]:
         train(source, source_opt, [1])

@@ -1,7 +1,7 @@
 """The Optimizer's state dict, format 2, and reading it back from any form that torch's helpers give it.
 
-It is torch.optim's, but each group's "chain" entry is a JSON record: the format, the routing, the keywords that the
-chain schedules, and the chain's own state. A distributed checkpoint stores text as one item whatever it says, so its
+It is torch.optim's, but each group's "chain" entry is a JSON record: the format, the routing, the group's branch and
+scheduled keywords, and the chain's own state. A distributed checkpoint stores text as one item whatever it says, so its
 keys depend on neither the pipeline split nor the labels. Format 1 had no record; one entry held the chain's state.
 """
 
@@ -28,8 +28,9 @@ FORMER_ROUTING = "0.3"
 _NOT_VALUES = ("params", "param_names", "name", "capturable", CHAIN)
 
 
-def write_record(routing: str, scheduled: Sequence[str], shared: Mapping[str, Any]) -> str:
-    return json.dumps({"format": FORMAT, "routing": routing, "scheduled": scheduled, "state": shared})
+def write_record(routing: str, tx: Transform, route: Route, shared: Mapping[str, Any]) -> str:
+    own = {"branch": "/".join(route.labels), "scheduled": scheduled_on(tx, route)}
+    return json.dumps({"format": FORMAT, "routing": routing, **own, "state": shared})
 
 
 @dataclass
@@ -74,6 +75,27 @@ class Saved:
     @property
     def names(self) -> list[str]:
         return [name for group in self.groups for name in group["params"]]
+
+    def stages(self) -> dict[str, set[str]]:
+        """By name, the stages that keep state for a parameter or, if it has none yet, for the others in its group."""
+        found: dict[str, set[str]] = {}
+        for group in self.groups:
+            entries = [self.contents.entries.get(name, {}) for name in group["params"]]
+            own = [{field.partition(".")[0] for field in entry} for entry in entries]
+            by_entries = {"scale_by_adam"} if "betas" in group else {"momentum"} & group.keys()
+            fallback = next(filter(None, own), by_entries)
+            found |= {name: stages or fallback for name, stages in zip(group["params"], own, strict=True)}
+        return found
+
+    def branches(self) -> dict[str, str | None]:
+        """By name, a parameter's labels. Format 1 has them as the group's name, unless a user gave it another."""
+
+        def branch(group: Group) -> str | None:
+            if group[CHAIN]:
+                return str(group[CHAIN]["branch"])
+            return group["name"] if group.get("name") in ("", "muon", "adamw") else None
+
+        return {name: branch(group) for group in self.groups for name in group["params"]}
 
     def match(self, groups: Sequence[Group]) -> dict[str, str]:
         """The saved name of each of these groups' parameters. Renamed ones go by position, as in torch.optim."""

@@ -98,9 +98,9 @@ class Store:
             self.by_param.clear()
             self.tx, self.shared, self.known, self.used, self._layout = tx, {}, {}, False, None
             return
-        layout = self._layout
+        layout, is_current = self._layout, tx.nodes == self.tx.nodes
         # In place where possible: no second copy of the state, and captured graphs stay valid.
-        if not (tx is self.tx and layout and layout.fits(groups) and layout.is_replaced_by(saved, self.by_param)):
+        if not (is_current and layout and layout.fits(groups) and layout.is_replaced_by(saved, self.by_param)):
             layout = Layout(tx, groups, saved.entries)
         check_belongs(tx, layout.places, saved)
         copy_state(zip(layout.places, layout.tensors(), map(saved.find, layout.places), strict=True))
