@@ -34,7 +34,6 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
 
     tx = fx.chain(fx.segment_clip(1.0), fx.muon(args.lr, weight_decay=0.01))
-    optimizer = fx.Optimizer(model.named_parameters(), tx)
 
     with tempfile.TemporaryDirectory() as scratch:
         trainer = Trainer(
@@ -52,7 +51,8 @@ def main() -> None:
             ),
             train_dataset=rows[:-held_out],
             eval_dataset=rows[-held_out:],
-            optimizers=(optimizer, None),  # the Trainer attaches its own scheduler
+            # Unlike optimizers=, this works under FSDP too. The Trainer attaches its own scheduler.
+            optimizer_cls_and_kwargs=(fx.Optimizer, {"params": model, "tx": tx}),
         )
         before = trainer.evaluate()["eval_loss"]
         trainer.train()

@@ -101,8 +101,8 @@ def _with_former_views(labels: Labels) -> Labels:
 def _with_names(group: Group, model: nn.Module | None) -> list[tuple[str, Tensor]]:
     if "tx" in group:  # ZeroRedundancyOptimizer copies its keywords into the groups
         raise TypeError(
-            "ZeroRedundancyOptimizer cannot wrap fx.Optimizer: each rank would clip and skip alone. Put fx.replicated_over() "
-            "in the chain to share the work under DDP, or shard the state too with FSDP2's fully_shard."
+            "ZeroRedundancyOptimizer cannot wrap fx.Optimizer: each rank would clip and skip alone. Under DDP, put "
+            "fx.replicated_over() in the chain to share the work. To shard the state too, use FSDP2's fully_shard."
         )
     params, names = group["params"], group.get("param_names")
     if isinstance(params, set):
