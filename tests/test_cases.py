@@ -251,3 +251,60 @@ def test_global_settings_do_not_change_the_result(setting, target):
         torch.set_float32_matmul_precision(precision)
         torch.set_default_dtype(torch.float32)
     assert max(oracle.error(actual[path], expected[path]) for path in params) < 1e-4
+
+
+@pytest.mark.parametrize("state_dtype", [None, torch.bfloat16], ids=str)
+def test_an_expert_without_gradients_stops_while_one_with_tiny_gradients_does_not(state_dtype, target):
+    lr, params = 1e-3, {"experts.w": torch.randn(2, 64, 32).to(target.device) * 0.02}
+    tx, grad = fx.muon(lr, state_dtype=state_dtype), torch.stack([matrix(64, 32, target.device) for _ in range(2)])
+    state, grad = tx.init(params), grad / grad.square().mean().sqrt()
+    tx.step_({"experts.w": grad * 1e-3 * torch.tensor([1, 1e-9]).to(grad).view(2, 1, 1)}, state, params)
+    grads = {"experts.w": torch.stack([0 * grad[0], 1e-12 * grad[1]])}
+    for _ in range(300):
+        tx.step_(grads, state, params)
+    idle, tiny = tx.update(grads, state, params)[0]["experts.w"]
+    assert not idle.any()
+    assert params["experts.w"][0].square().mean().sqrt() < 0.056  # where torch.optim.Muon's ends
+    assert oracle.error(tiny, oracle.muon(lr, fx.HALLEY)(grad[1], grad[1])) < 0.02 + target.tolerance
+
+
+def test_momentum_keeps_its_derivative_where_gradient_and_moment_are_zero():
+    tx, zero = fx.momentum(0.5, nesterov=False), torch.zeros(())
+
+    def second_update(first):
+        return tx.update(zero, tx.update(first, tx.init(zero))[1])[0]
+
+    assert torch.func.grad(second_update)(zero) == 0.5
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("state_dtype", [None, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("size", [1e21, 2e38, torch.finfo(torch.float32).max])
+def test_huge_finite_gradients_leave_finite_state_and_weights(size, state_dtype, target):
+    tx, params = fx.muon(0.1, state_dtype=state_dtype), model(target.device)
+    state, grads, before = tx.init(params), {path: x.sign() * size for path, x in params.items()}, clone(params)
+    for _ in range(3):
+        tx.step_(grads, state, params)
+    assert state["skipped"] == 0
+    assert all(x.isfinite().all() for x in optree.tree_leaves((state, params)))
+    assert oracle.error(params["bias"] - before["bias"], -0.3 * before["bias"].sign()) < 1e-2
+    expected = 3 * oracle.muon(0.1, fx.HALLEY)(before["weight"].sign(), before["weight"])
+    assert oracle.error(params["weight"] - before["weight"], expected) < target.tolerance
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("tx", [fx.momentum(), fx.scale_by_adam()], ids=["momentum", "adam"])
+def test_without_a_guard_an_infinite_gradient_is_not_hidden(tx, target):
+    update = first_update(tx, torch.tensor([torch.inf, 1.0], device=target.device))
+    assert update.isfinite().tolist() == [False, True]
+
+
+@pytest.mark.parametrize("size", [1e21, 2e38])
+def test_huge_gradients_behind_a_clip_take_the_step_of_clipped_ones(size, target):
+    params = model(target.device)
+    signs = {path: x.sign() for path, x in params.items()}
+    updates, state = RECIPE.update({path: x * size for path, x in signs.items()}, RECIPE.init(params), params)
+    expected = RECIPE.update(signs, RECIPE.init(params), params)
+    assert state["skipped"] == 0
+    assert oracle.error(state["momentum"]["m"]["weight"], expected[1]["momentum"]["m"]["weight"]) < 1e-4
+    assert max(oracle.error(updates[path], expected[0][path]) for path in params) < target.tolerance

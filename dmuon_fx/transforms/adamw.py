@@ -1,5 +1,6 @@
 """AdamW (Loshchilov and Hutter, arXiv 1711.05101)."""
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -10,7 +11,7 @@ from ..plan.stages import Elementwise, LeafView
 from ..runtime.transform import Transform
 from .cautious import add_cautious_decay
 from .combine import chain
-from .momentum import check_state_dtype, round_unbiased
+from .momentum import largest, round_unbiased, saturate, state_dtype_name
 from .scaling import add_decayed_weights, scale_by_lr
 
 
@@ -20,18 +21,25 @@ def _rates(beta1: Scalar, beta2: Scalar, eps: Scalar) -> dict[str, Scalar]:
 
 
 def _adam(
-    update: Tensor, state: Mapping[str, Tensor], leaf: LeafView, rate1: Tensor, rate2: Tensor, eps: Tensor, narrow: bool
+    update: Tensor,
+    state: Mapping[str, Tensor],
+    leaf: LeafView,
+    rate1: Tensor,
+    rate2: Tensor,
+    eps: Tensor,
+    stored_as: str | None,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     def debias(rate: Tensor) -> Tensor:
         """1 / (1 - β^t)."""
         return -1 / torch.expm1((leaf.count + 1) * torch.log1p(-rate))
 
+    update = saturate(update, math.sqrt(largest(update.dtype, stored_as)) / 2, update)  # its square must be finite
     m = torch.addcmul(state["m"] * (1 - rate1), rate1, update)
     v = torch.addcmul(state["v"] * (1 - rate2), rate2 * update, update)
     # The root has no derivative at zero; there, the floor makes it flat.
     root = v.clamp_min(torch.finfo(v.dtype).tiny).sqrt()
     direction = m * debias(rate1) / torch.addcmul(eps, root, debias(rate2).sqrt())
-    return direction, {"m": round_unbiased(m, leaf.count) if narrow else m, "v": v}
+    return direction, {"m": round_unbiased(m, leaf.count) if stored_as == "bfloat16" else m, "v": v}
 
 
 def scale_by_adam(
@@ -46,8 +54,7 @@ def scale_by_adam(
         raise ValueError(f"betas is {betas!r}. Pass a pair, such as (0.9, 0.999).")
     hyper = {f"beta{i + 1}": check_hyper(f"betas[{i}]", beta, 0, below=1) for i, beta in enumerate(betas)}
     hyper["eps"] = check_hyper("eps", eps, 0)
-    state = {"m": check_state_dtype(state_dtype), "v": None}
-    options = {"narrow": state_dtype == torch.bfloat16}
+    state, options = {"m": state_dtype, "v": None}, {"stored_as": state_dtype_name(state_dtype)}
     return Transform((Elementwise(name=name, rule=_adam, state=state, hyper=hyper, options=options, derive=_rates),))
 
 

@@ -10,12 +10,21 @@ from ..plan.stages import LeafView
 from ..runtime.transform import Transform
 from .custom import elementwise
 
+# Where the gradient is zero, a smaller moment is dropped. It would decay to a subnormal number and stay there, and
+# the polar factor, which ignores scale, would go on taking full steps along it.
+_IDLE = 1e-8
+
 
 def _momentum(
-    update: Tensor, state: Mapping[str, Tensor], leaf: LeafView, momentum: Tensor, nesterov: bool, narrow: bool
+    update: Tensor, state: Mapping[str, Tensor], leaf: LeafView, momentum: Tensor, nesterov: bool, stored_as: str | None
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    m = torch.addcmul(update, momentum, state["m"])
-    return torch.addcmul(update, momentum, m) if nesterov else m, {"m": round_unbiased(m, leaf.count) if narrow else m}
+    # Subtracting a constant keeps the derivative at a zero moment, which `where` would cut.
+    old = state["m"].detach()
+    kept = state["m"] - old * ((update == 0) & (old.abs() < _IDLE))
+    limit = largest(update.dtype, stored_as)
+    m = saturate(torch.addcmul(update, momentum, kept), limit, update)
+    direction = torch.addcmul(update, momentum, m).clamp(-limit, limit) if nesterov else m
+    return direction, {"m": round_unbiased(m, leaf.count) if stored_as == "bfloat16" else m}
 
 
 def momentum(
@@ -23,9 +32,18 @@ def momentum(
 ) -> Transform:
     """`m = βm + g`; the update is `g + βm` with `nesterov`, and `m` without."""
     beta = check_hyper("momentum", momentum, 0, below=1)
-    state = {"m": check_state_dtype(state_dtype)}
-    narrow = state_dtype == torch.bfloat16
-    return elementwise(_momentum, state=state, name=name, momentum=beta, nesterov=bool(nesterov), narrow=narrow)
+    options = {"nesterov": bool(nesterov), "stored_as": state_dtype_name(state_dtype)}
+    return elementwise(_momentum, state={"m": state_dtype}, name=name, momentum=beta, **options)
+
+
+def saturate(x: Tensor, limit: float, gradient: Tensor) -> Tensor:
+    """`x` clamped to `±limit`, so that finite gradients leave finite state. A non-finite gradient still gives NaN."""
+    return torch.add(x.clamp(-limit, limit), gradient, alpha=0)
+
+
+def largest(dtype: torch.dtype, stored_as: str | None) -> float:
+    """The largest value of a moment that is computed in `dtype`, and stored in that or another."""
+    return min(torch.finfo(dtype).max, torch.finfo(getattr(torch, stored_as) if stored_as else dtype).max)
 
 
 def round_unbiased(x: Tensor, count: Tensor) -> Tensor:
@@ -47,7 +65,8 @@ def _fraction(x: Tensor) -> Tensor:
     return x - torch.floor(x)
 
 
-def check_state_dtype(dtype: torch.dtype | None) -> torch.dtype | None:
+def state_dtype_name(dtype: torch.dtype | None) -> str | None:
+    """A rule's constant keywords may be strings, but not dtypes."""
     if dtype not in (None, torch.bfloat16, torch.float32, torch.float64):
         raise ValueError(f"state_dtype is {dtype}. Use torch.bfloat16, torch.float32 or torch.float64.")
-    return dtype
+    return None if dtype is None else str(dtype).removeprefix("torch.")

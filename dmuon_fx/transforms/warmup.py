@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..devices import has_float64
 from ..plan.hyper import Scalar, check_hyper
 
 
@@ -49,6 +50,7 @@ def _schedule(
 def _value(
     decay: Callable[[Tensor], Tensor], peak: Scalar, warmup_steps: int, total_steps: int, end: Scalar, step: Tensor
 ) -> Tensor:
-    step = torch.as_tensor(step).double()
+    step = torch.as_tensor(step)
+    step = step.double() if has_float64(step.device) else step.float()
     left = ((total_steps - step) / (total_steps - warmup_steps)).clamp_min(0)
     return torch.where(step < warmup_steps, step * (peak / max(warmup_steps, 1)), decay(left) * (peak - end) + end)
