@@ -12,21 +12,33 @@ class LruCache(Generic[T]):
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._entries: list[tuple[Any, T]] = []
+        self.entries: list[tuple[Any, T]] = []
+        """Keys and values, the last used first. A change makes a new list, since another thread may be reading it."""
 
     def get(self, key: Any, make: Callable[[], T]) -> T:
-        for entry in self._entries:
+        entry = self._find(key)
+        return entry[1] if entry else self.add(key, make())
+
+    def find(self, key: Any) -> T | None:
+        entry = self._find(key)
+        return entry[1] if entry else None
+
+    def add(self, key: Any, value: T) -> T:
+        self.entries = [(key, value), *self.entries][: self._size]
+        return value
+
+    def _find(self, key: Any) -> tuple[Any, T] | None:
+        entries = self.entries
+        for entry in entries:
             if entry[0] == key:
-                break
-        else:
-            entry = (key, make())
-        if not self._entries or entry is not self._entries[0]:  # a new list: another thread may be reading the old one
-            self._entries = [entry, *(other for other in self._entries if other is not entry)][: self._size]
-        return entry[1]
+                if entry is not entries[0]:
+                    self.entries = [entry, *(other for other in self.entries if other is not entry)]
+                return entry
+        return None
 
 
 class ByPart:
-    """What an engine has prepared for each part of a plan. The plan outlives it, so parts are told by identity."""
+    """What a backend has prepared for each part of a plan. The plan outlives it, so parts are told by identity."""
 
     def __init__(self) -> None:
         self._parts: dict[int, LruCache[Any]] = defaultdict(lambda: LruCache(4))

@@ -1,17 +1,28 @@
-"""Tells whether torch is differentiating, batching or tracing the current call."""
+"""Tells whether torch is differentiating, batching or tracing the current call, and steps outside all that."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C._functorch import TransformType, get_interpreter_stack, get_unwrapped, is_batchedtensor, maybe_get_level
-from torch._functorch.pyfunctorch import VmapInterpreter, retrieve_current_functorch_interpreter
+from torch._functorch.pyfunctorch import (
+    VmapInterpreter,
+    retrieve_current_functorch_interpreter,
+    temporarily_clear_interpreter_stack,
+)
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_map_only
+
+T = TypeVar("T")
 
 _FAKE, _PROXY = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
+_KEY = torch._C.DispatchKey
+_DEFAULT_KEYS = torch._C.DispatchKeySet(_KEY.BackendSelect).add(_KEY.ADInplaceOrView)
 
 
 def is_plain(tensors: Iterable[object]) -> bool:
@@ -80,3 +91,52 @@ def _is_tracked(x: Tensor) -> bool:
 def constant(x: Tensor) -> Tensor:
     """A tensor that a plan holds, in a form that a trace accepts too."""
     return torch.ops.aten.lift_fresh_copy(x) if is_traced() else x
+
+
+def in_plain_torch(fn: Callable[[], T]) -> T:
+    """Calls `fn` outside the caller's torch.func transforms, modes and autocast. Only this thread's state changes."""
+    with ExitStack() as stack:
+        stack.enter_context(temporarily_clear_interpreter_stack())
+        stack.enter_context(_disable_current_modes())
+        while torch._C._len_torch_function_stack():  # such as a default device
+            stack.callback(torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack())
+        stack.enter_context(torch._C._ForceDispatchKeyGuard(_DEFAULT_KEYS, _DEFAULT_KEYS - _DEFAULT_KEYS))
+        stack.enter_context(torch._C._EnableTorchFunction())
+        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(torch.inference_mode(False))
+        return fn()
+
+
+@contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """For making tensors that a later step may write, which it cannot do to inference tensors."""
+    grad_enabled = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+        yield
+
+
+class TrialMode(TorchDispatchMode):
+    """Runs a user's function on trial tensors. Random operations give ones, so that no generator is touched."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing compiles here, and importing dynamo takes seconds
+
+    # The base class's versions of these two also set flags that other threads' torch.compile reads.
+    def __enter__(self) -> "TrialMode":
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs)
+        if func._schema.is_mutable:
+            return kwargs.get("out", args[0]).fill_(1)
+        device = kwargs.get("device") or next((x.device for x in args if isinstance(x, Tensor)), "cpu")
+        args, kwargs = tree_map_only(Tensor, lambda x: x.to("meta"), (args, kwargs))
+        kwargs |= {"device": "meta"} if "device" in kwargs else {}
+        return tree_map_only(Tensor, lambda x: torch.ones_like(x, device=device), func(*args, **kwargs))

@@ -1,5 +1,6 @@
 """Bad input gets an error with the leaf, the cause and the fix, and nothing is written."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -8,6 +9,7 @@ from trees import assert_identical, clone, random_like
 
 TX = fx.chain(fx.segment_clip(1.0), fx.muon(0.1, weight_decay=0.1))
 W = torch.ones(3, 4)
+OUTSIDE = torch.zeros(())
 
 
 def model():
@@ -51,6 +53,7 @@ def test_bad_gradients_are_refused_even_after_good_ones(layer, message):
         (lambda p: TX.init({**p, "layer": {"weight": W.T}}), r"'layer.weight'.*shape \(4, 3\)"),
         (lambda p: {**TX.init(p), "format": {"v9": torch.tensor(0)}}, "v9.*Upgrade"),
         (lambda p: {**TX.init(p), "count": torch.tensor(0.0)}, "'count'.*dtype"),
+        (lambda p: {**TX.init(p), "momentum": {"m": {"layer.weight": W.half()}}}, "float16.*become zero"),
         (clone, r"not a dmuon_fx state; the order is \(grads, state, params\)"),
     ],
 )
@@ -148,6 +151,16 @@ def test_a_schedule_that_returns_a_negative_number_is_refused():
         (lambda u, s, leaf: (u if leaf.count > 0 else -u, s), r"in Python.*torch\.where"),
         (lambda u, s, leaf: (u.mul_(2), s), "in place"),
         (lambda u, s, leaf: (u.detach().mul_(2), s), "in place"),
+        (lambda u, s, leaf: (u.data.mul_(2), s), "in place"),
+        (lambda u, s, leaf: (torch.add(u, 1, out=leaf.param), s), "its argument in place"),
+        (lambda u, s, leaf: (setattr(u, "data", u * 2) or u, s), "its argument in place"),
+        (lambda u, s, leaf: (u * OUTSIDE.add_(1), s), "a tensor from outside in place"),
+        (lambda u, s, leaf: (u * np.sqrt(1 - 0.9 ** (leaf.count + 1)), s), "in Python.*numpy"),
+        (lambda u, s, leaf: (u * leaf.count.tolist(), s), "in Python"),
+        (lambda u, s, leaf: (u if torch.equal(leaf.count, OUTSIDE) else -u, s), "in Python"),
+        (lambda u, s, leaf: (u if leaf.param.ndim > 2 else -u, s), r"ndim.*leaf\.shape"),
+        (lambda u, s, leaf: (u if len(u) > 100 else -u, s), r"leaf\.shape"),
+        (lambda u, s, leaf: (u * np.random.rand(), s), "second trial.*keyword"),
         (lambda u, s, leaf: u, r"must return \(update, state\)"),
         (lambda u, s, leaf: (u, None), r"must return \(update, state\)"),
         (lambda u, s, leaf: (u, {"m": u}), r"keys \[\]"),
@@ -180,6 +193,16 @@ def test_a_failure_after_the_first_write_says_that_the_step_is_partly_applied():
 
     tx, params = fx.chain(fx.momentum(), fx.from_functions(lambda _: {}, fail)), model()
     with pytest.raises(RuntimeError, match=r"partly applied.*checkpoint"):
+        tx.step_(random_like(params), tx.init(params), params)
+
+
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, SystemExit])
+def test_an_interrupt_after_the_first_write_keeps_its_type_and_says_so_too(interrupt):
+    def stop(updates, state, params):
+        raise interrupt
+
+    tx, params = fx.chain(fx.momentum(), fx.from_functions(lambda _: {}, stop)), model()
+    with pytest.warns(RuntimeWarning, match="partly applied"), pytest.raises(interrupt, match="partly applied"):
         tx.step_(random_like(params), tx.init(params), params)
 
 

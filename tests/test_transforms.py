@@ -189,3 +189,55 @@ def test_a_schedule_that_both_branches_share_is_evaluated_once_a_step():
     updates = [tx.update(params, tx.init(params), params)[0] for tx in (scheduled, fixed)]
     torch.testing.assert_close(*updates, rtol=0, atol=0)
     assert len(calls) == 1
+
+
+def test_a_schedule_that_writes_to_its_argument_changes_no_count(target):
+    def schedule(step):
+        step += 1
+        return step
+
+    tx = fx.chain(fx.scale_by_lr(schedule), fx.scale_by_lr(lambda step: schedule(step)))
+    params = torch.zeros(2, device=target.device)
+    state = tx.init(params)
+    for _ in range(3):
+        tx.update(torch.ones_like(params), state)
+        tx.step_(torch.ones_like(params), state, params)
+    assert state["count"] == 3
+    assert params.tolist() == [1 + 4 + 9] * 2
+
+
+def _through_data(x):
+    x.data.mul_(2)
+    return x
+
+
+def _through_detach(x):
+    x.detach().mul_(2)
+    return x
+
+
+def _by_assignment(x):
+    x.data = x * 2
+    return x
+
+
+def _seen_by_an_alias(x):
+    alias = x.detach()
+    x.mul_(2)
+    return alias
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("double", [_through_data, _through_detach, _by_assignment, _seen_by_an_alias])
+def test_a_rule_may_write_into_its_own_tensors_through_any_alias(double, target):
+    tx, grads = fx.elementwise(lambda u, s, leaf: (double(u + 1), s)), torch.arange(3.0, device=target.device)
+    assert first_update(tx, grads).tolist() == [2, 4, 6]
+
+
+def test_a_rule_that_branches_on_the_device_takes_the_leafs_branch(target):
+    def rule(update, state, leaf):
+        one = torch.tensor(1.0, device=update.device)
+        return update * (2 if update.is_cuda else 3) + one * (update.device.type == "cuda"), state
+
+    update = first_update(fx.elementwise(rule), torch.full((2,), 5.0, device=target.device))
+    assert update.tolist() == [11 if target.device == "cuda" else 15] * 2

@@ -2,7 +2,7 @@
 
 import random
 from collections import OrderedDict, namedtuple
-from unittest import mock
+from dataclasses import dataclass
 
 import optree
 import pytest
@@ -11,7 +11,6 @@ import torch
 import dmuon_fx as fx
 import oracle
 from dmuon_fx.plan.tree import flatten
-from dmuon_fx.runtime import binding
 from trees import assert_identical, first_update, random_like
 
 Pair = namedtuple("Pair", "left right")
@@ -102,11 +101,35 @@ def test_nested_dicts_flatten_as_in_optree_whatever_the_order_of_their_keys():
         assert list(spec.unflatten(leaves)) == list(example)
 
 
-def test_one_tensor_as_two_gradients_is_planned_once():
+def test_one_tensor_can_be_two_gradients():
     params, tx = [torch.ones(3), torch.ones(3)], fx.elementwise(lambda update, state, leaf: (-update / 4, state))
     state = tx.init(params)
-    with mock.patch.object(binding, "make_plan", wraps=binding.make_plan) as make_plan:
-        for _ in range(3):
-            tx.step_([torch.ones(3)] * 2, state, params)
-    assert make_plan.call_count == 1
+    for _ in range(3):
+        tx.step_([torch.ones(3)] * 2, state, params)
     assert_identical(params, [torch.full((3,), 0.25)] * 2)
+
+
+@dataclass(frozen=True)
+class Layer:
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+
+@dataclass
+class Net:
+    first: Layer
+    rest: list
+
+
+def test_plain_dataclasses_are_trees_whose_fields_are_the_paths(target):
+    def net(flat):
+        return Net(Layer(flat["first.weight"], flat["first.bias"]), [Layer(flat["rest.0.weight"], None)])
+
+    shapes = {"first.weight": (3, 4), "first.bias": (3,), "rest.0.weight": (5, 3)}
+    params, grads = ({path: torch.randn(shape).to(target.device) for path, shape in shapes.items()} for _ in range(2))
+    updates, state = RECIPE.update(net(grads), RECIPE.init(net(params)), net(params))
+    expected, expected_state = RECIPE.update(grads, RECIPE.init(params), params)
+    assert_identical(state, expected_state)
+    moved, expected = fx.apply_updates(net(params), updates), net(fx.apply_updates(params, expected))
+    assert (type(moved), type(moved.rest[0]), moved.rest[0].bias) == (Net, Layer, None)
+    assert_identical([vars(moved.first), vars(moved.rest[0])], [vars(expected.first), vars(expected.rest[0])])

@@ -1,13 +1,25 @@
-"""A program's new tensors. Like ones are allocated together, and cut apart after the launch, while the device works."""
+"""A program's new tensors.
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+Each has its own version counter, so writing one never breaks a backward pass that needs another. Only small ones
+share an allocation, since making one for each would double the time of a step on many small leaves.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import repeat, starmap
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import guards
+from torch._C._functorch import is_batchedtensor
 
 Order = tuple[int, ...]
+Allocation = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+"""A shape, its strides and a dtype."""
+
+# The most that results share, and so the most that saving or keeping one of them can waste.
+_SHARED_BYTES = 64 << 10
 
 
 class Blank(NamedTuple):
@@ -18,47 +30,77 @@ class Blank(NamedTuple):
     dtype: torch.dtype
 
 
-class _Stack:
-    def __init__(self, number: int, blank: Blank) -> None:
-        self.number, self.blank = number, blank
-        self.places: dict[int, int] = {}
-        self.apart = -(-blank.shape.numel() // 8) * 8  # keeps each on a 16-byte boundary
-        self._strides = torch.empty_permuted(blank.shape, blank.order, device="meta").stride()
+def allocator(device: torch.device) -> Callable[..., Tensor]:
+    """Inductor's `empty_strided`, on the current device of this type. It takes half the public one's time."""
+    return getattr(guards, f"_empty_strided_{device.type}")  # type: ignore[no-any-return]
 
-    def maker(self, device: torch.device) -> Callable[[], Tensor]:
-        shape, strides = tuple(self.blank.shape), self._strides
-        if len(self.places) > 1:
-            shape, strides = (len(self.places), *shape), (self.apart, *strides)
-        return partial(torch.empty_strided, shape, strides, dtype=self.blank.dtype, device=device)
+
+class _Stack:
+    """Like results in one allocation."""
+
+    def __init__(self, number: int, role: int, blank: Blank) -> None:
+        self.number, self.role, self.dtype = number, role, blank.dtype
+        self.indices: list[int] = []
+        self.shape = tuple(blank.shape)
+        self.strides = torch.empty_permuted(blank.shape, blank.order, device="meta").stride()
+        self.pitch = -(-max(1, blank.shape.numel()) // 8) * 8  # in elements: keeps each on a 16-byte boundary
+
+    def has_room(self) -> bool:
+        return (len(self.indices) + 1) * self.pitch * self.dtype.itemsize <= _SHARED_BYTES
+
+    def allocation(self) -> Allocation:
+        if len(self.indices) == 1:
+            return self.shape, self.strides, self.dtype
+        return (len(self.indices), *self.shape), (self.pitch, *self.strides), self.dtype
+
+    def split(self, whole: Tensor) -> Iterable[Tensor]:
+        if is_batchedtensor(whole):
+            return whole.unbind()
+        offsets = range(0, len(self.indices) * self.pitch, self.pitch)
+        cut = guards._reinterpret_tensor  # type: ignore[attr-defined]  # shares the storage, but is no view
+        return map(cut, repeat(whole), repeat(self.shape), repeat(self.strides), offsets)
 
 
 class Outputs:
     """Each is bound for `lists[role][index]`."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stacks: dict[tuple[int, Blank], _Stack] = {}
+        self._empty, self._device_index = allocator(device), device.index if device.type == "cuda" else -1
+        self._stacks: list[_Stack] = []
+        self._newest: dict[tuple[int, Blank], _Stack] = {}
+        self._places: dict[tuple[int, int, Blank], tuple[int, int]] = {}
 
     def place(self, role: int, index: int, blank: Blank) -> tuple[int, int]:
         """Which of the allocations holds it, and at which byte."""
-        if (role, blank) not in self._stacks:
-            self._stacks[role, blank] = _Stack(len(self._stacks), blank)
-        stack = self._stacks[role, blank]
-        return stack.number, stack.places.setdefault(index, len(stack.places)) * stack.apart * blank.dtype.itemsize
+        if (role, index, blank) not in self._places:
+            stack = self._newest.get((role, blank))
+            if stack is None or not stack.has_room():
+                stack = self._newest[role, blank] = _Stack(len(self._stacks), role, blank)
+                self._stacks.append(stack)
+            self._places[role, index, blank] = stack.number, len(stack.indices) * stack.pitch * blank.dtype.itemsize
+            stack.indices.append(index)
+        return self._places[role, index, blank]
+
+    @cached_property
+    def _allocations(self) -> list[Allocation]:
+        return [stack.allocation() for stack in self._stacks]
 
     def placeholders(self) -> list[Tensor]:
-        return [stack.maker(torch.device("meta"))() for stack in self._stacks.values()]
+        return [torch.empty_strided(*layout, dtype=dtype, device="meta") for *layout, dtype in self._allocations]
 
     def allocate(self) -> list[Tensor]:
         """Once everything has its place."""
-        return [make() for make in self._makers]
-
-    @cached_property
-    def _makers(self) -> list[Callable[[], Tensor]]:
-        return [stack.maker(self._device) for stack in self._stacks.values()]
+        if not self._stacks:
+            return []
+        with torch.cuda.device(self._device_index):
+            return list(starmap(self._empty, self._allocations))
 
     def deliver(self, allocations: Sequence[Tensor], lists: Mapping[int, list[Any]]) -> None:
-        for ((role, _), stack), whole in zip(self._stacks.items(), allocations, strict=True):
-            results = lists[role]
-            for index, part in zip(stack.places, whole.unbind() if len(stack.places) > 1 else [whole], strict=True):
-                results[index] = part
+        """It comes after the launch, so that the device works meanwhile."""
+        for stack, whole in zip(self._stacks, allocations, strict=True):
+            results = lists[stack.role]
+            if len(stack.indices) == 1:
+                results[stack.indices[0]] = whole
+            else:
+                for index, part in zip(stack.indices, stack.split(whole), strict=True):
+                    results[index] = part

@@ -9,7 +9,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from ..modes import is_plain
+from ..capture import is_capturing
+from ..modes import is_plain, is_traced
 
 Scalar: TypeAlias = float | Tensor
 Hyper: TypeAlias = Scalar | Callable[[Tensor], Scalar]
@@ -31,6 +32,39 @@ class _Bounded:
         return value
 
 
+@dataclass(frozen=True, eq=False)
+class Vectors:
+    """A hyperparameter that is a user's mapping of vectors, end to end. Each step looks them up afresh."""
+
+    name: str
+    tensors: Mapping[str, Tensor]
+    lengths: tuple[tuple[str, int], ...]
+
+    def __call__(self, count: Tensor) -> Tensor:
+        if dict(_lengths(self.name, self.tensors)) != dict(self.lengths):
+            raise ValueError(
+                f"{self.name} had the keys and lengths {dict(self.lengths)} when the chain was built, and now has "
+                f"{dict(_lengths(self.name, self.tensors))}. Keep them, or build the chain again."
+            )
+        parts = [self.tensors[key] for key, _ in self.lengths]
+        if any(part.device != parts[0].device for part in parts):
+            parts = [part.to(count.device) for part in parts]
+        return torch.cat(parts).to(count.device, non_blocking=not count.is_cpu)  # the copy is never pinned
+
+
+def vectors(name: str, tensors: Mapping[str, Tensor]) -> Vectors:
+    if not (isinstance(tensors, Mapping) and tensors):
+        raise TypeError(f"{name} must map at least one path to a tensor.")
+    return Vectors(name, tensors, _lengths(name, tensors))
+
+
+def _lengths(name: str, tensors: Mapping[str, Tensor]) -> tuple[tuple[str, int], ...]:
+    for key, x in tensors.items():
+        if not isinstance(x, Tensor) or type(x).__name__ == "DTensor" or x.ndim != 1 or not x.shape[0]:
+            raise ValueError(f"{name}[{key!r}] must be a plain 1-D tensor with at least one entry, not a DTensor.")
+    return tuple([(key, x.shape[0]) for key, x in tensors.items()])
+
+
 def check_hyper(name: str, value: Hyper, low: float = -math.inf, below: float | None = None) -> Hyper:
     """`value` in its plain form. A tensor is held to the bounds only if reading it waits for no device."""
     if isinstance(value, Tensor):
@@ -41,7 +75,7 @@ def check_hyper(name: str, value: Hyper, low: float = -math.inf, below: float | 
         return value
     if callable(value):
         # A recipe and its parts may both check one value.
-        return value if isinstance(value, _Bounded) else _Bounded(value, name, low, below)
+        return value if isinstance(value, _Bounded | Vectors) else _Bounded(value, name, low, below)
     if not isinstance(value, Real):
         raise TypeError(f"{name} is {value!r}. Pass a number, a 0-d tensor or a function of the step.")
     number = float(value)
@@ -52,8 +86,10 @@ def check_hyper(name: str, value: Hyper, low: float = -math.inf, below: float | 
 
 
 def resolve(name: str, value: Hyper, count: Tensor) -> Scalar:
+    if isinstance(value, Vectors):
+        return value(count)
     if callable(value):
-        value = check_hyper(f"the schedule for {name}", value(count))
+        value = check_hyper(f"the schedule for {name}", value(count.clone()))  # it may write to its argument
     assert not callable(value)
     return value.reshape(()) if isinstance(value, Tensor) and value.ndim and value.numel() == 1 else value
 
@@ -65,10 +101,18 @@ def resolve_all(by_stage: ByStage, count: Tensor) -> list[dict[str, Scalar]]:
     def once(name: str, value: Hyper) -> Scalar:
         key = (id(value.schedule), value.low, value.below) if isinstance(value, _Bounded) else id(value)
         if key not in known:
-            known[key] = resolve(name, value, count)
+            known[key] = _snapshot_on_host(resolve(name, value, count), count)
         return known[key]
 
     return [{name: x if type(x) is float else once(name, x) for name, x in hyper.items()} for hyper in by_stage]
+
+
+def _snapshot_on_host(value: Scalar, count: Tensor) -> Scalar:
+    """A device reads pinned memory only when its queue gets there, and by then the caller may have rewritten it."""
+    if count.is_cpu or not (isinstance(value, Tensor) and value.is_cpu):
+        return value
+    # Each replay of a CUDA graph is meant to read it afresh.
+    return value if not is_traced() and is_capturing(count.device) else value.clone()
 
 
 def as_tensor(value: Scalar, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,8 +1,9 @@
 """Pytrees as flat lists of named leaves."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
 from itertools import count
 from typing import Any, TypeAlias
@@ -17,6 +18,7 @@ from .layout import Layout
 
 PyTree: TypeAlias = Any
 
+_NAMESPACE = "dmuon_fx"  # of the containers that are registered with optree here
 _WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -61,9 +63,39 @@ def flatten(tree: PyTree) -> tuple[list[Any], optree.PyTreeSpec]:
     # Most of optree's time goes into asking whether each tensor is a container, which a known structure spares it.
     leaves: list[Any] = []
     if type(tree) is not dict or (outline := _outline(tree, leaves)) is None:
-        return optree.tree_flatten(tree, none_is_leaf=True)
+        return _flatten_any(tree)
     spec, order = _structures.get(outline, lambda: _structure(tree))
     return list(order.take(leaves)), spec
+
+
+def _flatten_any(tree: PyTree) -> tuple[list[Any], optree.PyTreeSpec]:
+    leaves, spec = optree.tree_flatten(tree, none_is_leaf=True, namespace=_NAMESPACE)
+    if unregistered := [kind for kind in set(map(type, leaves)) if is_dataclass(kind) and not _is_leaf(kind)]:
+        for kind in unregistered:
+            _register_dataclass(kind)
+        return _flatten_any(tree)
+    return leaves, spec
+
+
+def _register_dataclass(kind: type) -> None:
+    names = tuple(field.name for field in fields(kind))
+
+    def split(node: Any) -> tuple[list[Any], None, tuple[str, ...]]:
+        return [getattr(node, name) for name in names], None, names
+
+    def join(_: object, children: Iterable[Any]) -> Any:
+        return new_dataclass(kind, dict(zip(names, children, strict=True)))
+
+    with suppress(ValueError):  # another thread came first
+        optree.register_pytree_node(kind, split, join, namespace=_NAMESPACE)
+
+
+def new_dataclass(kind: type, values: dict[str, Any]) -> Any:
+    """An instance with these fields. Its `__init__` is not called, since that may check or derive them."""
+    instance: Any = object.__new__(kind)
+    for name, value in values.items():
+        object.__setattr__(instance, name, value)
+    return instance
 
 
 def _outline(tree: dict[Any, Any], leaves: list[Any]) -> list[Any] | None:
@@ -89,7 +121,7 @@ def _is_leaf(kind: type) -> bool:
 
 
 def _structure(tree: dict[Any, Any]) -> tuple[optree.PyTreeSpec, Selection]:
-    """With what takes the leaves from the dicts' own order to optree's."""
+    """The treespec, and the permutation from the dicts' own order to optree's."""
 
     def numbered(node: Any, numbers: Iterator[int]) -> Any:
         return {key: numbered(value, numbers) for key, value in node.items()} if type(node) is dict else next(numbers)

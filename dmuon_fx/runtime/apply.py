@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from optree import PyTreeSpec
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from ..backends.step import cast
 from ..cache import LruCache
@@ -13,12 +14,11 @@ from ..modes import is_plain, is_traced, is_transformed
 from ..plan.tree import PyTree, flatten, leaf_paths
 from ..selection import Selection
 from ..sharding.dtensor import any_dtensor, place_like, spec_of, specs_of, unwrap, wrap
-from .checks import describe, match
+from .checks import describe, extents_of, match
 from .compile import compilable
 from .dispatch import kernels_for
+from .memory import InPlaceCheck, check_writable, fallback_reason
 from .signature import Signature
-
-_Add = Callable[[Any, Any], Any]
 
 
 class _Pairing(NamedTuple):
@@ -26,8 +26,9 @@ class _Pairing(NamedTuple):
 
     params: Selection
     updates: Selection
+    paths: list[str]
     distributed: bool
-    adders: LruCache[_Add]
+    adders: LruCache["_Adder"]
 
 
 _pairings: LruCache[_Pairing] = LruCache(32)
@@ -56,8 +57,10 @@ def apply_updates_(params: PyTree, updates: PyTree) -> None:
     """Add `updates` to `params` in place, as modules and FSDP2 need."""
     pairing, old, steps = _pair(*flatten(params), updates)
     if old and is_plain(()):
-        old, steps = (unwrap(old), unwrap(steps)) if pairing.distributed else (old, steps)
-        _add(pairing, old, steps, in_place=True)
+        shards, steps = (unwrap(old), unwrap(steps)) if pairing.distributed else (old, steps)
+        _add(pairing, shards, steps, in_place=True)
+        if pairing.distributed:  # autograd watches a DTensor's own version, not its shard's
+            increment_version(old)
     else:
         for p, u in zip(old, steps, strict=True):
             p.add_(u)
@@ -73,7 +76,13 @@ def _pair(values: list[Any], tree: PyTreeSpec, updates: PyTree) -> tuple[_Pairin
         order = match("updates", leaf_paths(step_tree), steps, paths, values)
         moved = [i for i, j in enumerate(order) if steps[j] is not None]
         signature.seal()
-        return _Pairing(Selection(moved), Selection(order[i] for i in moved), any_dtensor(steps), LruCache(4))
+        return _Pairing(
+            Selection(moved),
+            Selection(order[i] for i in moved),
+            [paths[i] for i in moved],
+            any_dtensor(steps),
+            LruCache(4),
+        )
 
     pairing = _pairings.get((tree, step_tree, signature), check)
     old, steps = list(pairing.params.take(values)), list(pairing.updates.take(steps))
@@ -84,16 +93,34 @@ def _pair(values: list[Any], tree: PyTreeSpec, updates: PyTree) -> tuple[_Pairin
 
 def _add(pairing: _Pairing, old: list[Tensor], steps: list[Tensor], in_place: bool) -> list[Tensor]:
     kernels = kernels_for(old[0].device)
+    adder = pairing.adders.get((kernels, in_place), lambda: _Adder(kernels, pairing.paths, old, steps, in_place))
+    return adder(old, steps)
 
-    def prepare() -> _Add:
-        if kernels:
+
+class _Adder:
+    """Checks the memory of plain tensors of one form, and adds them."""
+
+    def __init__(self, kernels: Any, paths: list[str], old: list[Tensor], steps: list[Tensor], in_place: bool) -> None:
+        params = {i: (f"params leaf {path!r}", old[i]) for i, path in enumerate(paths)}
+        updates = {i: (f"updates leaf {path!r}", steps[i]) for i, path in enumerate(paths)}
+        for name, param in params.values() if in_place else ():
+            check_writable(name, param)
+        self._params, self._updates = extents_of(params), extents_of(updates)
+        self._in_place = InPlaceCheck([self._params], self._updates) if in_place else None
+        self._add: Callable[[Any, Any], Any] = torch._foreach_add_ if in_place else _add_with_torch
+        if kernels and not any(map(fallback_reason, (*old, *steps))):
             from ..backends.gpu.apply import Addition, can_add
 
             if can_add(old, steps):
-                return Addition(kernels, old, steps, in_place)
-        return torch._foreach_add_ if in_place else _add_with_torch
+                self._add = Addition(kernels, old, steps, in_place)
 
-    return pairing.adders.get((kernels, in_place), prepare)(old, steps)
+    def __call__(self, old: list[Tensor], steps: list[Tensor]) -> list[Tensor]:
+        if self._in_place:
+            self._in_place([old], steps).protect(steps)
+        else:
+            self._params.locate(old)
+            self._updates.locate(steps)
+        return self._add(old, steps)  # type: ignore[no-any-return]
 
 
 def _add_with_torch(old: list[Tensor], steps: list[Tensor]) -> list[Tensor]:

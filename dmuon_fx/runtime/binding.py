@@ -1,26 +1,39 @@
-"""Checks a call's trees against each other and the plan, once for each distinct kind of call."""
+"""Checks a call's trees against each other and the plan, once for each distinct kind of call.
 
+Which gradients are None does not make a new kind. The binding expects a form for each leaf that can have a gradient.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import optree
 import torch
+from torch import Tensor
 
 from ..cache import LruCache
+from ..modes import in_plain_torch
 from ..plan.plan import Call, Plan
-from ..plan.planner import make_plan, with_replicas
+from ..plan.planner import with_replicas
 from ..plan.stages import Elementwise, Node
-from ..plan.tree import leaf_paths
+from ..plan.tree import Leaf, leaf_paths
 from ..selection import Selection
 from ..sharding import dtensor
-from ..sharding.group import world
-from ..sharding.owners import distribute
-from ..sharding.shards import Shards
-from .checks import check_placements, check_untied, describe, locate_slots, match
-from .memory import Footprints
-from .signature import Signature
+from ..sharding.shards import Shards, shards_for
+from .checks import StepMemory, check_placements, check_untied, describe, locate_slots, match
+from .plans import StateShapes, plan_for_step, plans_of
+from .signature import Form, GradientSignature, Signature, form_of
 
 Flat = tuple[list[Any], optree.PyTreeSpec]
+
+
+class Prepared:
+    """The forms of the gradients that reach the backends, by leaf, and what those have prepared for them."""
+
+    def __init__(self, forms: Sequence[Form | None]) -> None:
+        self.forms = forms
+        self.gradient_forms = in_plain_torch(lambda: [form and form.placeholder() for form in forms])
+        self.programs: LruCache[Any] = LruCache(4)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,72 +44,130 @@ class Binding:
     grads: Selection
     params: Selection
     slots: Selection
+    moving: Selection
+    """The leaves that a step may move."""
+    prepared: Prepared
     param_readers: dict[int, tuple[Elementwise, str]]
     """By position, each stage that reads parameters, with the path of one leaf where it does."""
-    programs: LruCache[Any] = field(default_factory=lambda: LruCache(4))
-    """What the kernel engine has prepared for this plan."""
-    footprints: LruCache[Footprints] = field(default_factory=lambda: LruCache(1))
-    shards: Shards | None = None
-    may_require_grad: bool = True
+    memory: StepMemory
+    needs_torch: bool
+    """Some tensor's memory is not what its pointer says, so only torch operations can take the step."""
+    shards: Shards | None
+    """Set if the call has DTensors, or other ranks take part."""
+    may_require_grad: bool
     """False if the gradients and the state are known not to."""
+    _by_local_forms: LruCache[Prepared] = field(default_factory=lambda: LruCache(4))
+
+    def prepared_for(self, local: Sequence[Tensor | None]) -> Prepared:
+        """For a sharded step, whose gradients have new forms if they were summed, moved or made up of zeros."""
+        if prepared := self._by_local_forms.find(Signature(local)):
+            return prepared
+        forms = [None if x is None else form_of(x) for x in local]
+        required = [] if _RUNTIME_PRESENCE else [i for i, x in enumerate(forms) if x]
+        for leaf in self.plan.active if _RUNTIME_PRESENCE else ():
+            given = self.prepared.forms[leaf.index]
+            fits = given and given.shape == leaf.local_shape
+            forms[leaf.index] = forms[leaf.index] or (Form(*given[:4]) if given and fits else _dense(leaf))
+        return self._by_local_forms.add(GradientSignature(local, forms, required), Prepared(forms))
 
 
+_RUNTIME_PRESENCE = False  # until the backends take None for an active leaf
 _bindings: LruCache[Binding] = LruCache(32)
-_shared_plans: LruCache[Plan] = LruCache(4)
 
 
 def bind(nodes: tuple[Node, ...], grads: Flat, state: Flat, params: Flat | None) -> Binding:
-    trees = [grads, state, params] if params else [grads, state]
-    signatures = [Signature(values) for values, _ in trees]
-    frozen = params and type(None) in set(map(type, grads[0])) and list(map(_is_frozen, params[0]))
-
-    def check_and_plan() -> Binding:
-        binding = _bind(nodes, grads, state, params)
-        for signature in signatures:
-            signature.seal()
-        return replace(binding, may_require_grad=not all(x.rules_out_autograd for x in signatures[:2]))
-
-    return _bindings.get((nodes, frozen, [spec for _, spec in trees], signatures), check_and_plan)
+    others = [state, params] if params else [state]
+    specs, signatures = [grads[1], *[spec for _, spec in others]], [Signature(values) for values, _ in others]
+    if binding := _bindings.find((nodes, specs, signatures, Signature(grads[0]))):
+        return binding
+    # A call that differed only in its gradients knows the forms of those that are None now.
+    earlier = next((key[3].forms for key, _ in _bindings.entries if key[:3] == (nodes, specs, signatures)), None)
+    binding, cached_plan, gradients = _bind(nodes, grads, state, params, earlier)
+    return _bindings.add((cached_plan, specs, [x.seal() for x in signatures], gradients), binding)
 
 
-def _is_frozen(param: Any) -> bool:
-    return isinstance(param, torch.nn.Parameter) and not param.requires_grad
-
-
-def _bind(nodes: tuple[Node, ...], grads: Flat, state: Flat, params: Flat | None) -> Binding:
+def _bind(
+    nodes: tuple[Node, ...], grads: Flat, state: Flat, params: Flat | None, earlier: Sequence[Form | None] | None
+) -> tuple[Binding, object, GradientSignature]:
     like, tree = params or grads
     paths = leaf_paths(tree)
-    leaves = with_replicas(nodes, describe("params" if params else "grads", paths, like))
+    leaves = describe("params" if params else "grads", paths, like)
     if params:
         check_untied(paths, like)
-    grad_of = match("grads", leaf_paths(grads[1]), grads[0], paths, like)
-    kept = [i for i, value in enumerate(like) if value is not None]
-    absent = {leaf.index for leaf, i in zip(leaves, kept, strict=True) if grads[0][grad_of[i]] is None}
-    unseen = set() if params else {path for path, value in zip(paths, like, strict=True) if value is None}
-    if any(leaf.layout for leaf in leaves):
-        if unseen:
-            raise ValueError(
-                f"grads leaf {min(unseen)!r} is None, and other ranks may hold a gradient for it, so the plan must "
-                "come from the parameters. Call tx.update(grads, state, params)."
-            )
-        # Every rank needs the same plan, and only a frozen parameter is known to lack a gradient on all of them.
-        absent = {i for i in absent if _is_frozen(like[kept[i]])}
-        plan = _shared_plans.get(
-            (nodes, leaves, tree, absent, world()), lambda: distribute(make_plan(nodes, leaves, tree, absent))
-        )
-    else:
-        plan = make_plan(nodes, leaves, tree, absent)
+    grad_at = dict(zip(paths, match("grads", leaf_paths(grads[1]), grads[0], paths, like), strict=True))
+    shapes: StateShapes = frozenset(zip(state[1].paths(), (getattr(x, "shape", None) for x in state[0]), strict=True))
+    forms = [None if x is None else form_of(x) for x in grads[0]]
+    if _RUNTIME_PRESENCE and not params and len(leaves) < len(paths):
+        leaves = _with_known_leaves(leaves, paths, [x.leaves for x in plans_of(nodes, tree) if x.state == shapes])
+    place = {path: i for i, path in enumerate(paths)}
+    grad_of, param_of = [grad_at[leaf.path] for leaf in leaves], [place[leaf.path] for leaf in leaves]
+    tensors = [like[i] for i in param_of]
+
+    # Every rank needs the same plan, and only a frozen parameter is known to lack a gradient on all of them.
+    frozen = {i for i, x in enumerate(tensors) if params and isinstance(x, torch.nn.Parameter) and not x.requires_grad}
+    absent = {i for i in frozen if forms[grad_of[i]] is None}
+    if not (_RUNTIME_PRESENCE or any(leaf.layout for leaf in with_replicas(nodes, leaves))):
+        absent = {i for i, at in enumerate(grad_of) if forms[at] is None}
+    cached = plan_for_step(nodes, leaves, tree, absent, shapes)
+    plan, required = cached.plan, [grad_of[i] for i in frozen - absent]
+    unseen = set(paths) - {leaf.path for leaf in leaves} if not params else set()
     if not params:
         _check_runs_without_params(plan, state[1], unseen)
-    uses = ((use, fusion.leaf.path) for fusion in plan.fusions for use in fusion.before + fusion.after)
-    readers = {use.position: (use.stage, path) for use, path in uses if use.reads_param}
-    grad_of, slot_of = [grad_of[i] for i in kept], locate_slots(plan, state[1], state[0], unseen)
-    shards = None
-    if plan.groups or dtensor.any_dtensor([*like, *state[0]]):
-        slots, tensors = [state[0][i] for i in slot_of], [like[i] for i in kept]
+        if plan.groups:
+            _check_all_present(paths, grads[0])
+            required = grad_of
+    slot_of = locate_slots(plan, state[1], state[0], unseen)
+    slots = [state[0][i] for i in slot_of]
+    if shards := shards_for(nodes, plan, tensors, slots):
         check_placements(plan, slots, tensors)
-        shards = Shards(plan, [grads[0][i] for i in grad_of], tensors, slots)
-    return Binding(plan, Selection(grad_of), Selection(kept), Selection(slot_of), readers, shards=shards)
+
+    usual = {leaf.dtype: form for leaf, i in zip(leaves, grad_of, strict=True) if (form := forms[i])}
+    required = required if _RUNTIME_PRESENCE else [i for i in grad_of if forms[i]]
+    for leaf in plan.active if _RUNTIME_PRESENCE else ():
+        i = grad_of[leaf.index]
+        known = earlier[i] if earlier else None
+        if known and not params and (known.shape, known.dtype, known.device) != (leaf.shape, leaf.dtype, leaf.device):
+            known = None
+        forms[i] = forms[i] or known or _guess(leaf, tensors[leaf.index], usual.get(leaf.dtype))
+    by_leaf = [forms[i] for i in grad_of]
+    moving = sorted({leaf.index for leaf in plan.active} - {leaf.index for leaf in plan.frozen})
+    used = [*slots, *(tensors[i] for i in moving if params)]
+    uses = ((use, fusion.leaf.path) for fusion in plan.fusions for use in fusion.before + fusion.after)
+    binding = Binding(
+        plan,
+        grads=Selection(grad_of),
+        params=Selection(param_of),
+        slots=Selection(slot_of),
+        moving=Selection(moving),
+        prepared=Prepared(by_leaf),
+        param_readers={use.position: (use.stage, path) for use, path in uses if use.reads_param},
+        memory=StepMemory(plan, by_leaf, moving),
+        needs_torch=any(x and x.fallback_reason for x in (*by_leaf, *map(form_of, used))),
+        shards=shards,
+        may_require_grad=any(x is not None and x.requires_grad for x in (*forms, *state[0])),
+    )
+    return binding, cached, GradientSignature(grads[0], forms, required)
+
+
+def _with_known_leaves(leaves: list[Leaf], paths: Sequence[str], planned: Sequence[Sequence[Leaf]]) -> list[Leaf]:
+    """Without parameters, a leaf whose gradient is None is known only from earlier plans, such as `init`'s."""
+    known = {leaf.path: leaf for some in reversed(planned) for leaf in some if not leaf.distributed}
+    known |= {leaf.path: leaf for leaf in leaves}
+    return [replace(known[path], index=i) for i, path in enumerate(path for path in paths if path in known)]
+
+
+def _guess(leaf: Leaf, param: Tensor | None, other: Form | None) -> Form:
+    """The form of a gradient not seen yet, from its parameter and another gradient. A wrong guess costs one binding."""
+    form = _dense(leaf) if param is None else Form(*form_of(param)[:5])
+    if other is None:
+        return form
+    spec = dtensor.with_dtype(form.spec, other.dtype)
+    return form._replace(dtype=other.dtype, spec=spec, requires_grad=other.requires_grad)
+
+
+def _dense(leaf: Leaf) -> Form:
+    shape = leaf.local_shape
+    return Form(shape, tuple(shape[i + 1 :].numel() for i in range(len(shape))), leaf.dtype, leaf.device)
 
 
 def _check_runs_without_params(plan: Plan, state: optree.PyTreeSpec, unseen: set[str]) -> None:
@@ -106,6 +177,14 @@ def _check_runs_without_params(plan: Plan, state: optree.PyTreeSpec, unseen: set
     for phase in plan.phases:
         if isinstance(phase, Call) and unseen:
             raise missing_params(phase.stage.name, min(unseen))
+
+
+def _check_all_present(paths: Sequence[str], grads: Sequence[Any]) -> None:
+    for path in sorted(path for path, grad in zip(paths, grads, strict=True) if grad is None):
+        raise ValueError(
+            f"grads leaf {path!r} is None, and other ranks may hold a gradient for it, so the plan must "
+            "come from the parameters. Call tx.update(grads, state, params)."
+        )
 
 
 def missing_params(stage: str, path: str) -> ValueError:

@@ -1,29 +1,36 @@
 """From a call's pytrees to a flat step, and back."""
 
-from collections.abc import Sequence
-from itertools import chain, compress, count
-from operator import is_not
-from typing import Any, Literal, TypeAlias
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from itertools import chain, compress, count, repeat
+from operator import is_, is_not
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from ..backends.step import Step
-from ..modes import is_only_batched, is_plain
+from ..capture import is_capturing, keep_for_replay
+from ..modes import is_only_batched, is_plain, outside_inference_mode
 from ..plan.hyper import ByStage, Scalar, resolve_all
-from ..plan.plan import COUNT
+from ..plan.plan import COUNT, FORMAT
 from ..plan.stages import Elementwise, Node, Stage
 from ..plan.state import State
 from ..plan.tree import PyTree, flatten
+from ..selection import Selection
+from ..settings import use_backend
 from ..sharding.dtensor import unwrap, wrap
 from ..sharding.fill import fill_
-from .binding import Flat, bind, missing_params
+from ..sharding.shards import share_failure
+from .binding import Binding, Flat, bind, missing_params
+from .checks import Target
 from .dispatch import backend_for
 from .execute import execute
-from .memory import Footprints
+from .memory import Overwrite, fallback_reason
 
-Written: TypeAlias = Literal["grads", "params"] | None
-"""What a call writes into, beside the state. A pure one writes into neither."""
+_AS_CHOSEN = nullcontext()
 
 
 def update(
@@ -35,7 +42,7 @@ def update(
 
 
 def in_place(
-    nodes: tuple[Node, ...], stages: Sequence[Stage], grads: PyTree, state: State, params: PyTree, written: Written
+    nodes: tuple[Node, ...], stages: Sequence[Stage], grads: PyTree, state: State, params: PyTree, written: Target
 ) -> None:
     with torch.no_grad():
         run_flat(nodes, hyper_of(stages), flatten(grads), flatten(state), _flatten_if_given(params), written)
@@ -50,51 +57,128 @@ def hyper_of(stages: Sequence[Stage]) -> ByStage:
 
 
 def run_flat(
-    nodes: tuple[Node, ...], given: ByStage, grads: Flat, state: Flat, params: Flat | None, written: Written
+    nodes: tuple[Node, ...], given: ByStage, grads: Flat, state: Flat, params: Flat | None, written: Target
 ) -> None:
     """`given` stands for the nodes' hyperparameters. A pure step leaves its results in `grads` and `state`."""
-    binding = bind(nodes, grads, state, params)
-    gradients = binding.grads.take(grads[0])
-    updates, slots = list(gradients), list(binding.slots.take(state[0]))
-    hyper = resolve_all(given, slots[COUNT])
-    if params is None:
-        _check_idle(binding.param_readers, hyper)
-    values = [*chain(*map(dict.values, hyper))]
-    plain = is_plain(chain(values, updates, slots) if binding.may_require_grad else values)
-    leaves = None if params is None else list(binding.params.take(params[0]))
-    differentiated = not (plain or is_only_batched(chain(values, updates, slots, leaves or ())))
-    if shards := binding.shards:
-        if not plain:
-            raise RuntimeError(
-                "a sharded step cannot be differentiated, batched or traced. "
-                "Call it outside torch.func and torch.compile, on gradients that do not require grad."
-            )
-        with torch.no_grad():
-            updates, slots, leaves = shards.local_grads(updates), unwrap(slots), leaves and unwrap(leaves)
-    step = Step(binding.plan, bool(written), plain, differentiated, updates, leaves, slots, hyper, shards=shards)
-    if written == "grads":
-        if not plain:
-            raise RuntimeError("update_ cannot be differentiated or batched. Under torch.func, call tx.update.")
-        step.targets = targets = unwrap(gradients) if shards else gradients
-        footprints = binding.footprints.get(None, lambda: Footprints([x.path for x in step.plan.leaves], targets))
-        footprints.check_apart(targets)
+    if not written and torch.is_inference_mode_enabled():
+        with outside_inference_mode():
+            return run_flat(nodes, given, grads, state, params, written)
     try:
-        with torch.set_grad_enabled(torch.is_grad_enabled() and differentiated):
-            execute(step, backend_for(step, binding.programs))
+        binding = bind(nodes, grads, state, params)
+        gradients, slots = binding.grads.take(grads[0]), binding.slots.take(state[0])
+        leaves = None if params is None else binding.params.take(params[0])
+        step = _step(binding, given, gradients, slots, leaves, written)
+        overwrite = _check_memory(binding, step, written)
+    except Exception as error:
+        share_failure(nodes, (params or grads)[0], error)
+        raise
+    shards, prepared = binding.shards, binding.prepared
+    if shards:
+        with torch.no_grad():
+            step.updates = shards.begin(gradients, step.hyper, overwrites=written == "grads")
+        prepared = binding.prepared_for(step.updates)
+    if overwrite:
+        overwrite.protect(step.updates if written == "params" else step.params or [])
+    step.gradient_forms = prepared.gradient_forms  # type: ignore[attr-defined]
+    if is_capturing(binding.plan.device):
+        keep_for_replay(binding.plan, prepared.programs)
+    needs_torch = binding.needs_torch or (step.plain and any(map(fallback_reason, _tensors_in(step.hyper))))
+    try:
+        backend = use_backend("torch") if needs_torch else _AS_CHOSEN
+        with backend, torch.set_grad_enabled(torch.is_grad_enabled() and step.differentiated):
+            execute(step, backend_for(step, prepared.programs))
         if written == "grads":
             _write_over(gradients, step)
-    except Exception as error:
+    except BaseException as error:
         if step.wrote:
-            raise RuntimeError(
-                f"the step is partly applied: {type(error).__name__} came after some of {written} or state were "
-                f"written. Restore both, as from a checkpoint. The cause: {error}"
-            ) from error
+            _raise_partly_applied(error, written)
         raise
     if not written:
+        _separate(step.updates, unwrap(gradients) if shards else gradients, step.plain)
+        _separate(step.state, unwrap(slots) if shards else slots, step.plain, but=FORMAT)
         if shards and any(shards.params):
             step.updates, step.state = wrap(step.updates, shards.updates), wrap(step.state, shards.state)
         binding.grads.put(grads[0], step.updates)
         binding.slots.put(state[0], step.state)
+    elif shards:  # autograd watches a DTensor's own version, not its shard's
+        changed = gradients if written == "grads" else binding.moving.take(leaves or ())
+        increment_version([x for x in (*changed, *slots) if x is not None])
+
+
+def _step(
+    binding: Binding,
+    given: ByStage,
+    grads: Sequence[Any],
+    state: Sequence[Any],
+    params: Sequence[Any] | None,
+    written: Target,
+) -> Step:
+    """Evaluates the hyperparameters, and refuses a call that cannot run in torch's present mode."""
+    hyper = resolve_all(given, state[COUNT])
+    if params is None:
+        _check_idle(binding.param_readers, hyper)
+    live = _tensors_in(hyper)
+    plain = is_plain(chain(live, grads, state) if binding.may_require_grad else live)
+    differentiated = not (plain or is_only_batched(chain(live, grads, state, params or ())))
+    shards = binding.shards
+    if shards and not plain:
+        raise RuntimeError(
+            "a sharded step cannot be differentiated, batched or traced. "
+            "Call it outside torch.func and torch.compile, on gradients that do not require grad."
+        )
+    if written == "grads" and not plain:
+        raise RuntimeError("update_ cannot be differentiated or batched. Under torch.func, call tx.update.")
+    local: Any = unwrap if shards else list
+    leaves = None if params is None else local(params)
+    step = Step(binding.plan, bool(written), plain, differentiated, local(grads), leaves, local(state), hyper)
+    step.shards, step.targets = shards, list(step.updates) if written == "grads" else None
+    return step
+
+
+def _tensors_in(hyper: Sequence[Mapping[str, Scalar]]) -> list[Any]:
+    return [x for values in hyper for x in values.values() if type(x) is not float]
+
+
+def _check_memory(binding: Binding, step: Step, written: Target) -> Overwrite | None:
+    if not (written and step.plain):
+        if not step.differentiated:
+            binding.memory.check_pure(step.updates, step.params or [], step.state, batched=not step.plain)
+        return None
+    overwrite = binding.memory.check_in_place(written, step.updates, step.params or [], step.state)
+    if any(map(overwrite.memory.holds, _tensors_in(step.hyper))):  # such as a learning rate that is itself trained
+        step.hyper = [{k: x.clone() if isinstance(x, Tensor) else x for k, x in own.items()} for own in step.hyper]
+    return overwrite
+
+
+def _separate(results: list[Any], arguments: Sequence[Any], plain: bool, but: int | None = None) -> None:
+    """Copies each result that is an argument, or a view. Writing it in a later step must change nothing else."""
+    shared = set(compress(count(), map(is_, results, arguments)))
+    if plain:
+        bases = map(getattr, results, repeat("_base"), repeat(None))
+        shared.update(compress(count(), map(is_not, bases, repeat(None))))
+    if not (places := [i for i in shared if i != but and results[i] is not None]):
+        return
+    sources = [results[i].detach() if plain else results[i] for i in places]
+    if plain and len(places) > 1:
+        torch._foreach_copy_(copies := list(map(torch.empty_like, sources)), sources)
+    else:
+        copies = list(map(torch.clone, sources))
+    Selection(places).put(results, copies)
+
+
+def _raise_partly_applied(error: BaseException, written: Target) -> NoReturn:
+    message = (
+        f"the step is partly applied: {type(error).__name__} came after some of {written} or state were written. "
+        "Restore both, as from a checkpoint."
+    )
+    if isinstance(error, Exception):
+        raise RuntimeError(f"{message} The cause: {error}") from error
+    # Ctrl-C keeps its type. A handler that saves a checkpoint seldom prints it, so there is a warning too.
+    error.args = (message,)
+    try:
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    finally:
+        raise error
 
 
 def _write_over(gradients: Sequence[Any], step: Step) -> None:

@@ -1,7 +1,7 @@
 """Refuses trees and states that do not fit each other or the plan, before anything is written."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
 
 import optree
 import torch
@@ -13,6 +13,11 @@ from ..plan.plan import Call, Plan
 from ..plan.state import FORMAT_KEY
 from ..plan.tree import DTYPES, Leaf
 from ..sharding.dtensor import layout_of, on_same_mesh, placed_alike, spec_of, spell
+from .memory import Extents, InPlaceCheck, Overwrite, check_writable, fallback_reason, has_address, unbatched
+from .signature import Form
+
+Target: TypeAlias = Literal["grads", "params"] | None
+"""What a call writes into, beside the state. A pure one writes into neither."""
 
 _FIX = "Pass the state that this chain's init() made for these parameters."
 
@@ -51,7 +56,7 @@ def describe(tree_name: str, paths: Sequence[str], values: Sequence[Any]) -> lis
 def check_untied(paths: Sequence[str], params: Sequence[Any]) -> None:
     def identity(param: Tensor) -> object:
         """`state_dict()` and `detach()` give tied weights two objects over one memory."""
-        in_memory = type(param) in (Tensor, torch.nn.Parameter) and is_plain(()) and param.data_ptr()
+        in_memory = is_plain(()) and not fallback_reason(param) and param.data_ptr()
         return (param.device, param.data_ptr(), param.shape, param.stride()) if in_memory else id(param)
 
     seen: dict[object, str] = {}
@@ -114,6 +119,11 @@ def locate_slots(plan: Plan, spec: optree.PyTreeSpec, values: Sequence[Any], uns
                 f"{_spell(slot.key)} is on {value.device} but belongs on {slot.device}. "
                 "Move the state with the parameters: optree.tree_map(lambda t: t.to(device), state)."
             )
+        if value.dtype == torch.float16 != slot.dtype:
+            raise ValueError(
+                f"{_spell(slot.key)} has dtype torch.float16, in which small moments become zero. "
+                f"Save and load the state as {slot.dtype}, or start a new one."
+            )
         if value.is_floating_point() != slot.dtype.is_floating_point:
             raise ValueError(f"{_spell(slot.key)} has dtype {value.dtype}. Cast it back to {slot.dtype}.")
     for key in sorted(position.keys() - {slot.key for slot in plan.slots}, key=str):
@@ -135,3 +145,50 @@ def check_placements(plan: Plan, state: Sequence[Tensor], params: Sequence[Tenso
 
 def _spell(key: tuple[Any, ...]) -> str:
     return "state" + "".join(f"[{part!r}]" for part in key)
+
+
+class StepMemory:
+    """Checks the memory of each step of one binding. The lists hold local tensors, by leaf and by slot."""
+
+    def __init__(self, plan: Plan, grads: Sequence[Form | None], moving: Sequence[int]) -> None:
+        self._plan, self._grads, self._moving = plan, grads, [plan.leaves[i] for i in moving]
+        self._pure: list[Extents] | None = None
+        self._in_place: dict[Target, InPlaceCheck] = {}
+
+    def check_pure(self, grads: list[Any], params: list[Any], state: list[Any], batched: bool) -> None:
+        if batched:
+            grads, params, state = (list(map(unbatched, values)) for values in (grads, params, state))
+        if self._pure is None:
+            self._pure = self._extents(None, params, state)
+        _, located, _ = map(Extents.locate, self._pure, (grads, params, state))
+        if located.has_duplicates:
+            check_untied([leaf.path for leaf in self._plan.leaves], params)
+
+    def check_in_place(self, target: Target, grads: list[Any], params: list[Any], state: list[Any]) -> Overwrite:
+        if target not in self._in_place:
+            of_grads, of_params, of_state = self._extents(target, params, state)
+            written, read = (of_grads, of_params) if target == "grads" else (of_params, of_grads)
+            self._in_place[target] = InPlaceCheck([written, of_state], read)
+        try:
+            if target == "grads":
+                return self._in_place[target]((grads, state), params)
+            return self._in_place[target]((params, state), grads)
+        except ValueError:
+            if params:  # tied weights get their own message
+                check_untied([leaf.path for leaf in self._plan.leaves], params)
+            raise
+
+    def _extents(self, target: Target, params: Sequence[Tensor], state: Sequence[Tensor]) -> list[Extents]:
+        forms = [(leaf, self._grads[leaf.index]) for leaf in self._plan.active]
+        grads = {leaf.index: (f"grads leaf {leaf.path!r}", form.placeholder()) for leaf, form in forms if form}
+        moving = {x.index: (f"params leaf {x.path!r}", params[x.index]) for x in self._moving} if params else {}
+        slots = {i: (_spell(slot.key), x) for i, (slot, x) in enumerate(zip(self._plan.slots, state, strict=True))}
+        if target:
+            for name, x in (*(grads if target == "grads" else moving).values(), *slots.values()):
+                check_writable(name, x)
+        addressed = {leaf.index: grads[leaf.index] for leaf, form in forms if form and form.has_address}
+        return [Extents(addressed), extents_of(moving), extents_of(slots)]
+
+
+def extents_of(named: Mapping[int, tuple[str, Tensor]]) -> Extents:
+    return Extents({i: (name, x) for i, (name, x) in named.items() if has_address(x)})

@@ -1,67 +1,209 @@
-"""Refuses gradients that share memory, since each must hold its own update."""
+"""The one check of whether a tensor's memory is what its pointer says. Backends rely on it, and check nothing.
 
-from collections.abc import Callable, Mapping, Sequence
+What follows from a tensor's type is decided once for each binding. Addresses are read on every step, because a
+tensor can be tied to another or freed with no change to its type, shape or strides.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch._C._functorch import get_unwrapped, is_batchedtensor
 
 from ..selection import Selection
 
-_FIX = "so update_ cannot write there. Pass a clone(), or call tx.update."
-_BEYOND_ANY_STORAGE = 1 << 42  # bytes
+ADDRESSED_DEVICES = ("cpu", "cuda")  # on others, a pointer is only a handle
+_NO_DISPATCH = Tensor.__torch_dispatch__
+# A view of a freed storage has its offset as its address. Real memory nearly always lies above this.
+_LARGEST_OFFSET = 1 << 40
+_NOWHERE = 1 << 62  # the address of a gradient that is None
 
 
-class Footprints:
-    """The stretch of memory that each gradient spans, for any gradients with these shapes and strides."""
-
-    def __init__(self, paths: Sequence[str], grads: Sequence[Any]) -> None:
-        self._filled = Selection(i for i, x in enumerate(grads) if x is not None and x.numel() and not x.is_meta)
-        self._paths = self._filled.take(paths)
-        self._spans = np.array(list(map(_span, self._paths, self._filled.take(grads))), dtype=np.int64)
-        self._known_apart: list[int] = []
-
-    def check_apart(self, grads: Sequence[Any], address_of: Callable[[Tensor], int] = Tensor.data_ptr) -> None:
-        """On every call: gradients that look alike may lie elsewhere."""
-        grads = self._filled.take(grads)
-        if (addresses := list(map(address_of, grads))) == self._known_apart:
-            return
-        order = np.argsort(addresses, kind="stable")
-        starts = np.take(addresses, order)
-        ends = starts + self._spans[order]
-        # Stretches may also just interleave, as the columns of one matrix do.
-        for at in np.flatnonzero(ends[:-1] > starts[1:]):
-            i = order[at]
-            for j in order[at + 1 : starts.searchsorted(ends[at])]:
-                if np.shares_memory(_outline(grads[i], addresses[i]), _outline(grads[j], addresses[j])):
-                    raise ValueError(f"grads leaves {self._paths[i]!r} and {self._paths[j]!r} share memory, {_FIX}")
-        self._known_apart = addresses
+def unbatched(x: Any) -> Any:
+    """The tensor that a vmap wraps, which is the one that has memory."""
+    return get_unwrapped(x) if x is not None and is_batchedtensor(x) else x
 
 
-def check_apart_in_trace(grads: Mapping[str, Tensor]) -> None:
-    """A compiler hands an operator a copy of each alias, so the step itself would see no overlap."""
+def fallback_reason(x: Tensor) -> str | None:
+    """Why only torch operations can read `x`, or None if its values are what lies at its address."""
+    x = unbatched(x)
+    if type(x).__torch_dispatch__ is not _NO_DISPATCH:
+        return f"it is a {type(x).__name__}, which handles operations itself"
+    if x.is_neg():
+        return "it is a negated view"
+    return "it is autograd's zero tensor, which has no memory" if x._is_zerotensor() else None
+
+
+def has_address(x: Tensor) -> bool:
+    """Whether its pointer can be compared with others."""
+    return x.device.type in ADDRESSED_DEVICES and x.numel() > 0 and not fallback_reason(x)
+
+
+def check_allocated(name: str, x: Tensor) -> None:
+    if has_address(x) and x.untyped_storage().nbytes() < x.storage_offset() * x.itemsize + _span(x):
+        raise ValueError(f"{name} has no memory: its storage was freed. Restore it before the step.")
+
+
+def check_writable(name: str, x: Tensor) -> None:
+    if x.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(f"{name} is an inference tensor, so it cannot be written. Pass a clone() of it.")
+    inner = [part for part in vars(x).values() if isinstance(part, Tensor)] if fallback_reason(x) else []
+    if inner and not any((part.shape, part.dtype) == (x.shape, x.dtype) for part in inner):
+        raise TypeError(
+            f"{name} is a {type(x).__name__}, which stores its values in another form, as a quantized weight does. "
+            "Optimize a plain floating-point copy, and copy_() that into it after each step."
+        )
+    span = 1
+    for stride, size in sorted(zip(map(int, x.stride()), x.shape, strict=True)) if x.numel() else ():
+        if size > 1 and stride < span:
+            raise ValueError(f"{name} has elements that share memory, as an expanded tensor's do. Pass a clone().")
+        span += stride * (size - 1)
+
+
+def _span(x: Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    return (1 + sum(int(stride) * (size - 1) for stride, size in zip(x.stride(), x.shape, strict=True))) * x.itemsize
+
+
+class Extents:
+    """The address ranges of some tensors in a list, on any step where they have the same shapes and strides."""
+
+    def __init__(self, named: Mapping[int, tuple[str, Tensor]]) -> None:
+        """By position in the list: a name for errors, and a tensor of the same form."""
+        self.selection = Selection(named)
+        self.names = [name for name, _ in named.values()]
+        self.spans = np.array([_span(like) for _, like in named.values()], dtype=np.int64)
+        self._last = Located(self, [], np.empty(0, np.int64))
+
+    def locate(self, values: Sequence[Any], address_of: Callable[[Tensor], int] = Tensor.data_ptr) -> "Located":
+        """Refuses freed memory. Returns the same object for as long as no tensor moves."""
+        tensors, last = self.selection.take(values), self._last
+        try:
+            addresses = list(map(address_of, tensors))
+        except TypeError:
+            addresses = [_NOWHERE if x is None else address_of(x) for x in tensors]
+        if addresses != last.addresses:
+            starts = np.array(addresses, dtype=np.int64)
+            for i in (starts < _LARGEST_OFFSET).nonzero()[0] if last.addresses else range(len(tensors)):
+                if tensors[i] is not None:
+                    check_allocated(self.names[i], tensors[i])
+            last = self._last = Located(self, addresses, starts)
+        return last
+
+
+class Located:
+    """Where the tensors of an `Extents` lie."""
+
+    def __init__(self, extents: Extents, addresses: list[int], starts: np.ndarray) -> None:
+        self.extents, self.addresses, self.starts = extents, addresses, starts
+
+    @cached_property
+    def has_duplicates(self) -> bool:
+        return len(set(self.addresses)) < len(self.addresses)
+
+
+class Written:
+    """The memory that a step in place writes. Making one refuses tensors that overlap."""
+
+    def __init__(self, parts: Sequence[Located], lists: Sequence[Sequence[Any]]) -> None:
+        self.parts = list(parts)
+        starts = np.concatenate([part.starts for part in parts])
+        spans = np.concatenate([part.extents.spans for part in parts])
+        order = starts.argsort(kind="stable")[: np.count_nonzero(starts != _NOWHERE)]
+        self._starts = starts = starts[order]
+        ends = starts + spans[order]
+        self._ends = np.maximum.accumulate(ends)
+        if (suspects := (ends[:-1] > starts[1:]).nonzero()[0]).size:
+            members = [x for part, values in zip(parts, lists, strict=True) for x in _members(part, values)]
+            # Ranges may also just interleave, as the columns of one matrix do.
+            for at in suspects:
+                for other in order[at + 1 : starts.searchsorted(ends[at])]:
+                    _check_apart(members[order[at]], members[other])
+
+    def holds(self, x: Tensor) -> bool:
+        return has_address(x) and bool(self.reaches(np.array([x.data_ptr()]), np.array([_span(x)])).size)
+
+    def reaches(self, starts: np.ndarray, spans: np.ndarray) -> np.ndarray:
+        """The indices of those ranges that lie partly in a written one."""
+        if not self._starts.size:
+            return self._starts
+        before_end = self._starts.searchsorted(starts + spans)
+        return ((before_end > 0) & (self._ends[before_end - 1] > starts)).nonzero()[0]
+
+
+class _Member(NamedTuple):
+    name: str
+    tensor: Tensor
+    address: int
+
+
+def _members(part: Located, values: Sequence[Any]) -> Iterable[_Member]:
+    return map(_Member, part.extents.names, part.extents.selection.take(values), part.addresses)
+
+
+def _check_apart(a: _Member, b: _Member) -> None:
+    if np.shares_memory(_as_array(a), _as_array(b)):
+        (tree, _, first), (other_tree, _, second) = a.name.partition(" leaf "), b.name.partition(" leaf ")
+        both = f"{tree} leaves {first} and {second}" if tree == other_tree else f"{a.name} and {b.name}"
+        raise ValueError(
+            f"{both} share memory, so a step in place would write it twice. Keep only one of them in the tree, or "
+            "give one a clone(). For gradients, tx.update needs neither."
+        )
+
+
+def _as_array(member: _Member) -> np.ndarray:
+    """An array at the same addresses. They may be a GPU's, so it must never be read."""
+    x = member.tensor
+    strides = tuple(x.itemsize * int(stride) for stride in x.stride())
+    layout = {"data": (member.address, True), "shape": x.shape, "strides": strides, "typestr": f"<u{x.itemsize}"}
+    return np.asarray(SimpleNamespace(__array_interface__=layout | {"version": 3}))
+
+
+class InPlaceCheck:
+    """For a call that writes into some lists of tensors while it reads another."""
+
+    def __init__(self, written: Sequence[Extents], read: Extents) -> None:
+        self._extents, self._read = written, read
+        self._last: Overwrite | None = None
+
+    def __call__(self, written: Sequence[Sequence[Any]], read: Sequence[Any]) -> "Overwrite":
+        parts, source = list(map(Extents.locate, self._extents, written)), self._read.locate(read)
+        last = self._last
+        memory = last.memory if last and last.memory.parts == parts else Written(parts, written)
+        if not (last and last.memory is memory and last.source is source):
+            positions = self._read.selection.positions
+            reached = [positions[i] for i in memory.reaches(source.starts, self._read.spans)]
+            last = self._last = Overwrite(memory, source, reached)
+        return last
+
+
+class Overwrite(NamedTuple):
+    memory: Written
+    source: Located
+    reached: list[int]
+    """The positions of the tensors that would be written before they are read."""
+
+    def protect(self, read: list[Any]) -> None:
+        """Replaces those by copies. Programs are prepared for strides, which `clone` keeps only for a dense tensor."""
+        for i in self.reached:
+            x = read[i].detach()
+            read[i] = x.as_strided((_span(x) // x.itemsize,), (1,)).clone().as_strided(x.shape, x.stride())
+
+
+def check_apart_in_trace(named: Mapping[str, Tensor]) -> None:
+    """A compiler may hand an operator a copy of each alias, so the step itself would see no overlap."""
     storages: dict[object, int] = {}
+    for name, x in named.items():
+        check_writable(name, x)
 
     def address_of(x: Tensor) -> int:
         number = storages.setdefault(x.untyped_storage(), 1 + len(storages))
-        return number * _BEYOND_ANY_STORAGE + int(x.storage_offset()) * x.itemsize
+        return number * _LARGEST_OFFSET + int(x.storage_offset()) * x.itemsize
 
-    Footprints(list(grads), values := list(grads.values())).check_apart(values, address_of)
-
-
-def _span(path: str, x: Tensor) -> int:
-    """In bytes."""
-    span = 1
-    for stride, size in sorted(zip(map(int, x.stride()), x.shape, strict=True)):
-        if size > 1 and stride < span:
-            raise ValueError(f"grads leaf {path!r} has elements that share memory, as an expanded tensor's do, {_FIX}")
-        span += stride * (size - 1)
-    return span * x.itemsize
-
-
-def _outline(x: Tensor, address: int) -> np.ndarray:
-    """An array at the same addresses. They may be a GPU's, so it must never be read."""
-    strides = tuple(x.itemsize * int(stride) for stride in x.stride())
-    layout = {"data": (address, True), "shape": x.shape, "strides": strides, "typestr": f"<u{x.itemsize}", "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__=layout))
+    extents = Extents({i: (name, x) for i, (name, x) in enumerate(named.items()) if x.numel()})
+    values = list(named.values())
+    Written([extents.locate(values, address_of)], [values])

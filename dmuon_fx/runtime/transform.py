@@ -1,26 +1,24 @@
 """`Transform`: a chain of stages, and the ways to call it."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
-from ..cache import LruCache
+from ..modes import outside_inference_mode
 from ..plan.compensation import COMPENSATION
 from ..plan.plan import Plan
-from ..plan.planner import make_plan
 from ..plan.stages import Node, Stage, flat_stages
 from ..plan.state import State, initial_state
 from ..plan.tree import PyTree, flatten, leaf_paths
-from ..sharding.group import world
-from ..sharding.owners import distribute
+from ..sharding.shards import check_ranks_are_named
 from . import call
 from .checks import check_untied, describe
 from .compile import compilable
 from .explain import explain
-
-# A meta-gradient or an ensemble calls `init` on every iteration.
-_plans: LruCache[Plan] = LruCache(8)
+from .plans import CachedPlan, current_plan, expire_rivals
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,16 +36,23 @@ class Transform:
         return [*flat_stages(self.nodes), COMPENSATION]
 
     def plan(self, params: PyTree) -> Plan:
+        return self._current_plan(params).plan
+
+    def _current_plan(self, params: PyTree) -> CachedPlan:
         values, tree = flatten(params)
         paths = leaf_paths(tree)
         leaves = describe("params", paths, values)
         check_untied(paths, values)
-        return _plans.get((self.nodes, tree, leaves, world()), lambda: distribute(make_plan(self.nodes, leaves, tree)))
+        return current_plan(self.nodes, leaves, tree)
 
     @compilable
     def init(self, params: PyTree) -> State:
-        """The state before the first step: nested dicts of tensors."""
-        return initial_state(self.plan(params), [p.detach() for p in flatten(params)[0] if isinstance(p, Tensor)])
+        """The state before the first step: nested dicts of tensors. The chain's functions are asked afresh."""
+        cached = self._current_plan(params)
+        check_ranks_are_named(self.nodes, cached.plan)
+        expire_rivals(cached, self.nodes)
+        with outside_inference_mode() if torch.is_inference_mode_enabled() else nullcontext():
+            return initial_state(cached.plan, [p.detach() for p in flatten(params)[0] if isinstance(p, Tensor)])
 
     @compilable
     def update(self, grads: PyTree, state: State, params: PyTree = None) -> tuple[PyTree, State]:

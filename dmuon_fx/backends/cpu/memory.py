@@ -9,31 +9,41 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import starmap
 
 import torch
 from torch import Tensor
 
+from ..outputs import allocator
+
 _SMALLEST_BYTES = 1 << 18
+_empty = allocator(torch.device("cpu"))
 
 
 class Recycler:
     """Makes tensors like `likes`. Once nothing refers to one's storage, the next for the same owner gets its pages."""
 
     def __init__(self, likes: Sequence[Tensor]) -> None:
-        self._forms = [(x.shape, x.stride(), x.dtype, x.untyped_storage().nbytes()) for x in likes]
+        self._layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in likes]
+        self._large = {
+            i: size for i, x in enumerate(likes) if (size := x.untyped_storage().nbytes()) >= _SMALLEST_BYTES
+        }
+        # Where recycled pages will go, an empty tensor holds the place.
+        self._small = [((0,), (1,), x[2]) if i in self._large else x for i, x in enumerate(self._layouts)]
         self._spares: weakref.WeakKeyDictionary[object, list[deque[mmap.mmap]]] = weakref.WeakKeyDictionary()
 
     def allocate(self, owner: object) -> list[Tensor]:
         """Spare pages are freed with their `owner`. One that comes only once is left to `malloc`."""
-        returns = owner in self._spares
-        if not returns:
-            self._spares[owner] = [deque(maxlen=1) for _ in self._forms]
-        return [
-            torch.frombuffer(_lease(spare, size), dtype=dtype).as_strided(shape, strides).detach()
-            if returns and size >= _SMALLEST_BYTES
-            else torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-            for (shape, strides, dtype, size), spare in zip(self._forms, self._spares[owner], strict=True)
-        ]
+        if not self._large:
+            return list(starmap(_empty, self._layouts))
+        if owner not in self._spares:
+            self._spares[owner] = [deque(maxlen=1) for _ in self._large]
+            return list(starmap(_empty, self._layouts))
+        tensors = list(starmap(_empty, self._small))
+        for (i, size), spare in zip(self._large.items(), self._spares[owner], strict=True):
+            shape, strides, dtype = self._layouts[i]
+            tensors[i] = torch.frombuffer(_lease(spare, size), dtype=dtype).as_strided(shape, strides).detach()
+        return tensors
 
 
 def _lease(spare: deque[mmap.mmap], size: int) -> memoryview:

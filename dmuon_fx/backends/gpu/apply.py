@@ -17,8 +17,7 @@ _PARAM, _UPDATE, _OUTPUT = range(3)
 
 
 def can_add(params: Sequence[Tensor], updates: Sequence[Tensor]) -> bool:
-    # One tensor at two paths would be written twice at once.
-    return len({p.data_ptr() for p in params if p.numel()}) == sum(p.numel() > 0 for p in params) and all(
+    return all(
         p.device == params[0].device
         and torch.float64 not in (p.dtype, u.dtype)
         and is_dense(p, memory_order(p))

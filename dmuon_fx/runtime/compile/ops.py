@@ -6,8 +6,7 @@ At run time the operator takes the ordinary step, kernels included, so the compi
 import hashlib
 from collections.abc import Callable
 from functools import partial
-from inspect import unwrap
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,13 +16,17 @@ from ...modes import carries_derivative, is_traced, is_transformed
 from ...plan.state import State
 from ...plan.tree import PyTree, flatten, leaf_paths, work_dtype
 from .. import call
-from ..call import Written
+from ..checks import Target
 from ..memory import check_apart_in_trace
-from ..transform import Transform
-from .blueprint import Splitter, fold, join
+from .treespec import Splitter, fold, join
 
 # The compiler takes an operator's results to start on a multiple of this many bytes.
 _ALIGNMENT = 16
+
+STEPS: dict[str, Target] = {"update": None, "update_": "grads", "step_": "params"}
+"""The methods of a `Transform` that an operator can stand for, and what each writes."""
+
+_Transform: TypeAlias = Any  # its module imports this package
 
 
 class _Layout(NamedTuple):
@@ -39,7 +42,7 @@ class _Layout(NamedTuple):
 class _Recorded:
     """All of a call but its tensors, which `splitter` takes in the order state, written tree, other tree, chain."""
 
-    def __init__(self, splitter: Splitter, transform: Transform, trees: dict[str, PyTree], written: Written) -> None:
+    def __init__(self, splitter: Splitter, transform: _Transform, trees: dict[str, PyTree], written: Target) -> None:
         order = ("state", "grads", "params") if written == "grads" else ("state", "params", "grads")
         flat = {name: flatten(trees[name]) for name in order}
         self._written, self._types = written, splitter.types
@@ -70,17 +73,13 @@ torch.library.define("dmuon_fx::step_", "(str key, Tensor(a!)[] written, Tensor[
 
 def as_operator(fn: Callable[..., Any]) -> Callable[..., Any]:
     """What to record for `fn`: an operator where one can stand for it, or else its own operations."""
-    if not is_traced() or is_transformed():
+    if fn.__name__ not in STEPS or not is_traced() or is_transformed():
         return fn
-    recorders: dict[Any, Callable[..., Any]] = {
-        unwrap(Transform.update): _record_update,
-        unwrap(Transform.update_): partial(_record_in_place, "grads"),
-        unwrap(Transform.step_): partial(_record_in_place, "params"),
-    }
-    return recorders.get(fn, fn)
+    written = STEPS[fn.__name__]
+    return partial(_record_in_place, written) if written else _record_update
 
 
-def _record_update(self: Transform, grads: PyTree, state: State, params: PyTree = None) -> tuple[PyTree, State]:
+def _record_update(self: _Transform, grads: PyTree, state: State, params: PyTree = None) -> tuple[PyTree, State]:
     if any(map(carries_derivative, _tensors((self, call.hyper_of(self.stages), grads, state)))):
         return self.update(grads, state, params)
     param_of = _by_path(params)
@@ -115,9 +114,9 @@ def _(key: str, tensors: list[Tensor]) -> list[Tensor]:
     return [layout.empty() for layout in _steps[key][1]]
 
 
-def _record_in_place(written: Written, self: Transform, grads: PyTree, state: State, params: PyTree = None) -> None:
+def _record_in_place(written: Target, self: _Transform, grads: PyTree, state: State, params: PyTree = None) -> None:
     if written == "grads":
-        check_apart_in_trace(_by_path(grads))
+        check_apart_in_trace({f"grads leaf {path!r}": x for path, x in _by_path(grads).items()})
     elif params is None:
         return self.step_(grads, state, params)  # which refuses
     key, tensors = _register([], self, {"grads": grads, "state": state, "params": params}, written)

@@ -1,4 +1,4 @@
-"""Splits a call's arguments into graph values and a constant blueprint of everything else, and joins them again.
+"""Splits a call's arguments into graph values and a constant treespec of everything else, and joins them again.
 
 Dynamo traces the splitting, and so guards all that it reads: a compiled step serves any chain of the same structure.
 """
@@ -17,8 +17,9 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 
 from ...plan.hyper import resolve
 from ...plan.stages import Replicas, Stage
+from ...plan.tree import new_dataclass
 
-Blueprint: TypeAlias = int | tuple[str, Any, tuple["Blueprint", ...]]
+Spec: TypeAlias = int | tuple[str, Any, tuple["Spec", ...]]
 """A tensor's position among the values, or `(kind, detail, parts)`."""
 
 _pinned: list[Any] = []
@@ -29,11 +30,11 @@ class Splitter:
         self.values: list[Any] = []
         """Tensors and, under dynamo, numbers, which may be symbolic."""
         self.types = list(types)
-        """Blueprints give types by position, since dynamo cannot take one from a function that it does not trace."""
+        """Specs give types by position, since dynamo cannot take one from a function that it does not trace."""
         self.count = count
         """The step at which schedules are evaluated."""
 
-    def split(self, value: Any) -> Blueprint:
+    def split(self, value: Any) -> Spec:
         if isinstance(value, Replicas) or (isinstance(value, Tensor) and type(value).__name__ == "DTensor"):
             torch._dynamo.graph_break()  # a step over several ranks runs between graphs: compile without fullgraph
         if isinstance(value, Tensor):
@@ -58,7 +59,7 @@ class Splitter:
         comptime(_pin)
         return ("pinned", _last_pinned(), ())
 
-    def _parts(self, parts: list[Any]) -> tuple[Blueprint, ...]:
+    def _parts(self, parts: list[Any]) -> tuple[Spec, ...]:
         return tuple([self.split(part) for part in parts])
 
     def _value(self, value: Any) -> int:
@@ -72,7 +73,7 @@ class Splitter:
         self.types.append(type(value))
         return len(self.types) - 1
 
-    def _field(self, owner: Any, name: str) -> Blueprint:
+    def _field(self, owner: Any, name: str) -> Spec:
         if not (name == "hyper" and isinstance(owner, Stage)):
             return self.split(getattr(owner, name))
         if not torch.compiler.is_dynamo_compiling():  # an operator takes them apart from its chain, which then folds
@@ -96,35 +97,32 @@ def _last_pinned() -> str:
     return str(len(_pinned) - 1)
 
 
-def fold(blueprint: Blueprint, types: Sequence[Any]) -> Blueprint:
+def fold(spec: Spec, types: Sequence[Any]) -> Spec:
     """Joins now the parts that hold no tensor. Every later `join` shares them, so nothing may change them."""
-    if isinstance(blueprint, int) or blueprint[0] == "constant":
-        return blueprint
-    kind, detail, blueprints = blueprint
-    parts = tuple(fold(part, types) for part in blueprints)
+    if isinstance(spec, int) or spec[0] == "constant":
+        return spec
+    kind, detail, specs = spec
+    parts = tuple(fold(part, types) for part in specs)
     if all(not isinstance(part, int) and part[0] == "constant" for part in parts):
         return ("constant", join((kind, detail, parts), types, ()), ())
     return (kind, detail, parts)
 
 
-def join(blueprint: Blueprint, types: Sequence[Any], values: Sequence[Any]) -> Any:
+def join(spec: Spec, types: Sequence[Any], values: Sequence[Any]) -> Any:
     """The inverse of `Splitter.split`."""
-    if isinstance(blueprint, int):
-        return values[blueprint]
-    kind, detail, blueprints = blueprint
+    if isinstance(spec, int):
+        return values[spec]
+    kind, detail, specs = spec
     if kind == "constant":
         return detail
-    parts = [values[part] if isinstance(part, int) else join(part, types, values) for part in blueprints]
+    parts = [values[part] if isinstance(part, int) else join(part, types, values) for part in specs]
     if kind == "dict":
         items, container = {key: parts[i] for i, key in enumerate(detail[1])}, types[detail[0]]
         return defaultdict(None, items) if container is defaultdict else container(items)
     if kind == "sequence":
         return types[detail](*parts) if hasattr(types[detail], "_fields") else types[detail](parts)
     if kind == "dataclass":
-        instance = object.__new__(types[detail[0]])
-        for i, name in enumerate(detail[1]):
-            object.__setattr__(instance, name, parts[i])
-        return instance
+        return new_dataclass(types[detail[0]], dict(zip(detail[1], parts, strict=True)))
     if kind == "partial":
         return partial(parts[0], *parts[1], **parts[2])
     if kind == "method":
