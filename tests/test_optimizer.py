@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import dmuon_fx as fx
 from small_net import ByHand, Net, assert_same, loss_of, recipe, saved_and_loaded, train, twins
@@ -217,6 +218,19 @@ def test_a_freeze_branch_is_a_group_that_schedulers_accept_and_cannot_move():
     assert not torch.equal(model.down.weight, before.down.weight)
 
 
+def test_step_hooks_and_the_profiler_see_each_step():
+    (model, opt), _ = twins()
+    seen = []
+    own = [opt.register_step_pre_hook, opt.register_step_post_hook]
+    for i, register in enumerate([*own, register_optimizer_step_pre_hook, register_optimizer_step_post_hook]):
+        with register(lambda opt, args, kwargs: seen.append(int(opt.chain_state["count"]))):
+            train(model, opt, [i])
+    assert seen == [0, 2, 2, 4]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        train(model, opt, [4])
+    assert "Optimizer.step#Optimizer.step" in {event.name for event in profile.events()}
+
+
 def test_a_compiled_function_may_call_step():
     (model, opt), (plain, plain_opt) = twins()
     loss_of(model, 0).backward()
@@ -240,6 +254,25 @@ def test_a_step_with_a_scheduler_never_waits_for_the_device(target):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert opt.chain_state["count"] == 7
+
+
+@pytest.mark.gpu
+def test_a_captured_step_follows_a_tensor_lr_and_a_loaded_state(target):
+    if target.backend == "torch":
+        pytest.skip("the promise is the kernels'")
+    lr = torch.tensor(0.01, device=target.device)
+    (model, opt), (plain, plain_opt) = twins(recipe(lr), target.device)
+    for each in ((model, opt), (plain, plain_opt)):
+        train(*each, [0, 1, 2])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        opt.step()
+    opt.load_state_dict(saved_and_loaded(plain_opt.state_dict()))
+    for rate in (0.02, 0.005):
+        lr.fill_(rate)
+        graph.replay()
+        plain_opt.step()
+    assert opt.chain_state["count"] == 5
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,11 @@ def on_rank(rank, folder):
     with pytest.raises(ValueError, match="FSDP1 has flattened"):
         with_optimizer(flat)[1].step()
 
+    # One rank's bad entry stops both.
+    opt.param_groups[0]["weight_decay"] = -1.0 if rank else 0.1
+    with pytest.raises((ValueError, RuntimeError), match="weight_decay of param group 0"):
+        train(model, opt, [4])
+
     # From torch's AdamW, on the same shards.
     model = shard(fresh())
     train(model, adamw := torch.optim.AdamW(model.parameters(), 0.01), range(2))

@@ -2,10 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import profiler
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ..plan.state import State
 from ..runtime.transform import Transform
@@ -67,6 +70,19 @@ class Optimizer(torch.optim.Optimizer):
         named = named_params(self.param_groups)
         tree = trainable(named, {name: p for name, p in named.items() if p in self._store.by_param})
         return "\n".join([*lines, GroupedChain(self._store.tx, self.param_groups).tx.explain(tree)])
+
+    @staticmethod
+    def profile_hook_step(step: Callable[..., Any]) -> Callable[..., Any]:  # type: ignore[override]
+        """torch's wrapper, only while a hook or the profiler looks on: its annotation is 1% of a small model's step."""
+        observed = torch.optim.Optimizer.profile_hook_step(step)
+
+        @wraps(step)
+        def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+            has_hooks = has_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+            return (observed if has_hooks or profiler._is_profiler_enabled else step)(self, *args, **kwargs)
+
+        return wrapper
 
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

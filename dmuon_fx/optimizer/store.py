@@ -15,6 +15,7 @@ from ..runtime import call
 from ..runtime.signature import Signature
 from ..runtime.transform import Transform
 from ..sharding.dtensor import any_dtensor, spec_of
+from ..sharding.shards import share_failure
 from .contents import SHARED, Contents, Entry, check_belongs, copy_state, places_in
 from .grouped import GroupedChain
 from .groups import Group, named_params, paths_of
@@ -64,12 +65,16 @@ class Store:
         return layout, state
 
     def step_(self, groups: Sequence[Group]) -> None:
-        layout, state = self.gather(groups)
-        if self._exposed and not layout.is_as_made(state):  # as when Lightning moves every entry to the device
-            layout = self._lay_out(groups)
-            state = layout.tensors()
+        try:
+            layout, state = self.gather(groups)
+            if self._exposed and not layout.is_as_made(state):  # as when Lightning moves every entry to the device
+                layout = self._lay_out(groups)
+                state = layout.tensors()
+            nodes, hyper = layout.chain.tx.nodes, layout.chain.hyper(groups)
+        except Exception as error:  # other ranks would wait for this one
+            share_failure(self.tx.nodes, [param for group in groups for param in group["params"]], error)
+            raise
         grads, params = (list(map(_grad, layout.in_tree_order)), layout.tree), (layout.leaves, layout.tree)
-        nodes, hyper = layout.chain.tx.nodes, layout.chain.hyper(groups)
         self.used, self._exposed = True, False
         with torch.no_grad():
             call.run_flat(nodes, hyper, grads, (state, layout.state_tree), params, "params")
