@@ -11,7 +11,7 @@ from quack.gemm_interface import gemm_symmetric
 from triton.testing import do_bench
 
 import dmuon_fx as fx
-from dmuon_fx.kernels.syrk.product import TILE, Matrices, Product, Region
+from dmuon_fx.kernels.syrk.product import TILE, MatrixBatch, Product, Region
 from dmuon_fx.kernels.syrk.tiling import lower_triangle
 from dmuon_fx.kernels.syrk.triton_products import TritonKernels
 from dmuon_fx.runtime.dispatch import kernels_for
@@ -32,8 +32,8 @@ def graphed(work: Work) -> Callable[[], None]:
 
 def rates(batch: int, short: int, long: int) -> list[float]:
     """Of quack, CuTe, Triton, and Triton as for SM80. A square product has an addend, as in a Newton-Schulz step."""
-    x = Matrices(Region(0), 0, batch, short, long)
-    out = Matrices(x.region, batch * x.matrix_bytes, batch, short, short)
+    x = MatrixBatch(Region(0), 0, batch, short, long)
+    out = MatrixBatch(x.region, batch * x.matrix_bytes, batch, short, short)
     arena = torch.empty(out.start + batch * out.matrix_bytes, dtype=torch.uint8, device="cuda")
     values, square = x.tensor(arena).normal_(std=long**-0.5), short == long
     if square:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import dmuon_fx as fx
+import oracle
 from dmuon_fx.runtime import dispatch
 
 CUDA = torch.device("cuda", 0)
@@ -69,3 +70,13 @@ def test_a_forced_backend_that_cannot_run_raises_before_writing(monkeypatch):
 def test_an_unknown_backend_is_refused():
     with pytest.raises(ValueError, match="no backend 'cuda'"):
         fx.use_backend("cuda")
+
+
+@pytest.mark.interpreter
+def test_orthogonalize_reads_values_and_not_pointers(target):
+    x = torch.randn(2, 6, 9, device=target.device)
+    assert oracle.error(fx.orthogonalize(torch._neg_view(x)), oracle.polar(-x, fx.HALLEY)) < target.tolerance
+    assert not fx.orthogonalize(torch._efficientzerotensor(x.shape, device=x.device)).any()
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage was freed"):
+        fx.orthogonalize(x)

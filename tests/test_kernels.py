@@ -8,7 +8,7 @@ import torch
 import dmuon_fx as fx
 import oracle
 from dmuon_fx.kernels.pointwise.operations import OPERATIONS
-from dmuon_fx.kernels.syrk.product import BlockFactor, Matrices, Product, Region, SplitKSum
+from dmuon_fx.kernels.syrk.product import BlockFactor, MatrixBatch, Product, Region, SplitKSum
 from dmuon_fx.kernels.syrk.tiled_polar import TiledPolar, padded_shape
 from dmuon_fx.kernels.syrk.tiling import lower_triangle, rectangle
 from dmuon_fx.runtime.dispatch import kernels_for
@@ -40,7 +40,7 @@ def matrices(kernels, *shapes):
     """An arena full of NaN, and matrices in it."""
     region, made = Region(0), []
     for shape in shapes:
-        made.append(Matrices(region, region.size, *shape))
+        made.append(MatrixBatch(region, region.size, *shape))
         region.size += shape[0] * made[-1].matrix_bytes
     return torch.full((region.size,), 0xFF, dtype=torch.uint8, device=kernels.device), made
 

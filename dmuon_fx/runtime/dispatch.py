@@ -15,8 +15,7 @@ from ..backends.step import Backend, Step
 from ..backends.torch.backend import TorchBackend
 from ..cache import LruCache
 from ..devices import architecture_of, has_tensor_cores
-from ..modes import vmap_size
-from ..plan.trace import in_plain_torch
+from ..modes import in_plain_torch, vmap_size
 from ..settings import current_backend
 
 if TYPE_CHECKING:

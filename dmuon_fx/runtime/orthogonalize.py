@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.cpu import is_ordinary
 from ..backends.torch.polar import orthogonalize_with_torch
 from ..modes import carries_derivative, is_only_reverse, is_plain
 from ..polar import Schedule, as_schedule
 from .compile import compilable
 from .dispatch import kernels_for, uses_llvm
+from .memory import check_allocated, fallback_reason
 
 # How vmap and the compiler reach plain memory. It has no derivative: under jvp, that would be a silent zero.
 torch.library.define("dmuon_fx::orthogonalize", "(Tensor x, float[] quintics, float[]? rational) -> Tensor")
@@ -29,11 +29,13 @@ def orthogonalize_batch(x: Tensor, schedule: Schedule) -> Tensor:
 
 
 def _on_plain_memory(x: Tensor, schedule: Schedule) -> Tensor:
-    if x.dtype != torch.float64 and uses_llvm(x.device) and is_ordinary(x):
+    check_allocated("x", x)
+    needs_torch = x.dtype == torch.float64 or fallback_reason(x)
+    if not needs_torch and uses_llvm(x.device):
         from ..backends.cpu.polar import orthogonalize_on_cpu
 
         return orthogonalize_on_cpu(x, schedule)
-    if x.dtype == torch.float64 or not (kernels := kernels_for(x.device)):
+    if needs_torch or not (kernels := kernels_for(x.device)):
         return orthogonalize_with_torch(x, schedule, plain=True)
     from ..backends.gpu.orthogonalize import orthogonalize_with_kernels
 

@@ -29,7 +29,7 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Matrices:
+class MatrixBatch:
     """`[batch, rows, cols]` in fp16, `start` bytes into a region. If transposed, it is used with its sides swapped."""
 
     region: Region
@@ -48,10 +48,10 @@ class Matrices:
         return 2 * self.rows * self.cols
 
     @property
-    def t(self) -> "Matrices":
+    def t(self) -> "MatrixBatch":
         return replace(self, transposed=not self.transposed)
 
-    def slice(self, first: int, count: int) -> "Matrices":
+    def slice(self, first: int, count: int) -> "MatrixBatch":
         return replace(self, start=self.start + first * self.matrix_bytes, batch=count)
 
     def tensor(self, arena: Tensor) -> Tensor:
@@ -67,19 +67,19 @@ class Product:
     A tile may overwrite a part of `A` that no other tile reads.
     """
 
-    a: Matrices
-    b: Matrices
-    out: Matrices
+    a: MatrixBatch
+    b: MatrixBatch
+    out: MatrixBatch
     tiles: np.ndarray
     """One `(row, col, first k, end k)` for each tile of one matrix."""
     tile_shape: tuple[int, int] = (TILE, TILE)
-    a_low: Matrices | None = None
+    a_low: MatrixBatch | None = None
     """With `b_low`, the product is split: lo·hi + hi·lo + hi·hi. Alone, it was stored as a `low_band`."""
-    b_low: Matrices | None = None
-    out_low: Matrices | None = None
+    b_low: MatrixBatch | None = None
+    out_low: MatrixBatch | None = None
     """Gets the lo part of the result."""
     scale: float = 1.0
-    addends: tuple[tuple[float, Matrices], ...] = ()
+    addends: tuple[tuple[float, MatrixBatch], ...] = ()
     shift: float = 0.0
     a_low_weight: float = 0.0
     """The diagonal of a lone `a_low`, or its whole band, is added with this weight."""
@@ -107,7 +107,7 @@ class Product:
     """Split-K. If set, the tiles cut each sum into parts this long, and `out` has a matrix for each part."""
 
     @property
-    def padded_addends(self) -> tuple[tuple[float, Matrices], ...]:
+    def padded_addends(self) -> tuple[tuple[float, MatrixBatch], ...]:
         """One compiled kernel takes any number of them, and reads only the real ones."""
         return (*self.addends, *[(0.0, self.out)] * (MOST_ADDENDS - len(self.addends)))
 
@@ -118,7 +118,7 @@ class Product:
         return matrix * (self.out.batch // self.a.batch) + first_k // self.part_depth
 
     @property
-    def operands(self) -> list[Matrices]:
+    def operands(self) -> list[MatrixBatch]:
         named = (self.a, self.b, self.out, self.a_low, self.b_low, self.out_low)
         return [*filter(None, named), *(addend for _, addend in self.addends)]
 
@@ -141,16 +141,16 @@ class BlockFactor:
     each row is stretched by what rounding did to its diagonal entry: unlike that rounding, this cannot uncover a spike.
     """
 
-    high: Matrices
-    low: Matrices
-    out: Matrices
-    out_low: Matrices
+    high: MatrixBatch
+    low: MatrixBatch
+    out: MatrixBatch
+    out_low: MatrixBatch
     corner: int
     size: int
     gain: float
 
     @property
-    def operands(self) -> list[Matrices]:
+    def operands(self) -> list[MatrixBatch]:
         return [self.high, self.low, self.out, self.out_low]
 
     planes = operands  # old name
@@ -160,20 +160,21 @@ class BlockFactor:
 class SplitKSum:
     """`out = Σ parts + shift·I`, where each matrix has as many consecutive parts. Both have lo parts, or neither."""
 
-    parts: Matrices
-    parts_low: Matrices | None
-    out: Matrices
-    out_low: Matrices | None
+    parts: MatrixBatch
+    parts_low: MatrixBatch | None
+    out: MatrixBatch
+    out_low: MatrixBatch | None
     shift: float
 
     @property
-    def operands(self) -> list[Matrices]:
+    def operands(self) -> list[MatrixBatch]:
         return [*filter(None, (self.parts, self.parts_low, self.out, self.out_low))]
 
     planes = operands  # old name
 
 
-Plane = Matrices  # old name
+Plane = MatrixBatch  # old name
+Matrices = MatrixBatch  # old name
 Total = SplitKSum  # old name
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...polar import Schedule, polar
-from .product import TILE, BlockFactor, Matrices, Product, Region, SplitKSum
+from .product import TILE, BlockFactor, MatrixBatch, Product, Region, SplitKSum
 from .tiling import lower_triangle, rectangle, tiles
 
 # The Halley step magnifies errors in its Gram matrix and factorisation by k, about 12,000.
@@ -37,7 +37,7 @@ def padded_shape(rows: int, cols: int) -> tuple[int, int]:
 class Stacks:
     """Stacks of matrices with one short side, each with that side first."""
 
-    matrices: tuple[Matrices, ...]
+    matrices: tuple[MatrixBatch, ...]
     factors: Region | None = None
     """If set, each matrix stands for itself times its float32 here."""
 
@@ -48,8 +48,8 @@ class Stacks:
 class Square:
     """A batch of square matrices, as their hi parts and perhaps their lo parts."""
 
-    high: Matrices
-    low: Matrices | None = None
+    high: MatrixBatch
+    low: MatrixBatch | None = None
 
     @property
     def t(self) -> "Square":
@@ -212,20 +212,20 @@ class TiledPolar:
     def _as_operand(self, x: Square) -> Square:
         return x if self.all_split else Square(x.high)
 
-    def _numbered(self, x: Stacks) -> list[tuple[Matrices, int]]:
+    def _numbered(self, x: Stacks) -> list[tuple[MatrixBatch, int]]:
         firsts = accumulate((stack.batch for stack in x.matrices), initial=0)
         return list(zip(x.matrices, firsts, strict=False))
 
-    def _new_stacks(self) -> tuple[Matrices, ...]:
+    def _new_stacks(self) -> tuple[MatrixBatch, ...]:
         region, stacks = Region(0), []
         for count, rows, cols, tall in self.stacks:
-            stacks.append(Matrices(region, region.size, count, rows, cols, transposed=tall))
+            stacks.append(MatrixBatch(region, region.size, count, rows, cols, transposed=tall))
             region.size += count * stacks[-1].matrix_bytes
         return tuple(stacks)
 
-    def _new_part(self, batch: int | None = None) -> Matrices:
+    def _new_part(self, batch: int | None = None) -> MatrixBatch:
         batch = batch or self.batch
-        return Matrices(Region(2 * batch * self.side**2), 0, batch, self.side, self.side)
+        return MatrixBatch(Region(2 * batch * self.side**2), 0, batch, self.side, self.side)
 
     def _new_square(self, split: bool = False, batch: int | None = None) -> Square:
         return Square(self._new_part(batch), self._new_part(batch) if split or self.all_split else None)

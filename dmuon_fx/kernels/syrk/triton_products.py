@@ -8,7 +8,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...devices import architecture_of, nvidia_capability
 from ..launch import Launch, TritonCall
-from .product import TILE, BlockFactor, Matrices, Product, Region, SplitKSum
+from .product import TILE, BlockFactor, MatrixBatch, Product, Region, SplitKSum
 from .tiling import work_list
 from .triton_cholesky import PANEL, triton_block_factor
 from .triton_syrk import UNIT, triton_split_k_sum, triton_syrk
@@ -53,7 +53,7 @@ class TritonKernels:
         self.tuning = tuning_for(architecture or architecture_of(device))
 
     def probe(self) -> None:
-        x = Matrices(Region(0), 0, 1, self.probe_size, self.probe_size)
+        x = MatrixBatch(Region(0), 0, 1, self.probe_size, self.probe_size)
         arena = torch.ones(x.matrix_bytes, dtype=torch.uint8, device=self.device)
         with torch.cuda.device_of(arena):
             self.block_factor(BlockFactor(x, x, x, x, 0, self.probe_size, 1.0))(arena).run()
@@ -121,7 +121,7 @@ class TritonKernels:
     total = split_k_sum  # old name
 
 
-def _descriptor(arena: Tensor, x: Matrices, width: int) -> TensorDescriptor:
+def _descriptor(arena: Tensor, x: MatrixBatch, width: int) -> TensorDescriptor:
     """For tiles of `TILE × width` in any matrix that is shaped and transposed as `x` is."""
     block = [1, width, TILE] if x.transposed else [1, TILE, width]
     return TensorDescriptor(arena, [len(arena) // UNIT.value, x.rows, x.cols], [UNIT.value, x.cols, 1], block)
