@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 
 import dmuon_fx as fx
 from saved_run import FOLDER, STEPS, new_chain, new_model, shard, step_functional, step_optimizer, whole
@@ -80,6 +80,19 @@ def test_a_group_that_todays_routing_splits_is_whole_again():
     assert [group["name"] for group in opt.param_groups] == ["muon", "adamw"]
     assert "routed as the loaded state was" in opt.explain()
     step_optimizer(model, opt, [STEPS])
+    assert_unbroken(model, "optimizer", 1)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_torchs_helper_cannot_carry_another_routing_but_its_state_dict_loads_directly(flat):
+    model, options = model_of("optimizer"), StateDictOptions(flatten_optimizer_state_dict=flat)
+    opt, fresh = (fx.Optimizer(model, new_chain()) for _ in range(2))
+    opt.load_state_dict(saved("optimizer"))
+    state_dict = get_optimizer_state_dict(model, opt, options=options)
+    with pytest.raises(ValueError, match=r"opt\.load_state_dict\(\)"):
+        set_optimizer_state_dict(model, fresh, state_dict, options=options)
+    fresh.load_state_dict(state_dict)
+    step_optimizer(model, fresh, [STEPS])
     assert_unbroken(model, "optimizer", 1)
 
 

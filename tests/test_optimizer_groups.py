@@ -90,6 +90,13 @@ def test_an_entry_of_a_branch_that_the_group_does_not_take_is_refused():
         fx.Optimizer([{"params": {"up.bias": Net().up.bias}, "momentum": 0.5}], recipe())
 
 
+def test_the_constructors_keywords_are_entries_of_every_group():
+    opt = fx.Optimizer(Net(), recipe(), capturable=True, weight_decay=0.5)
+    assert [(group["capturable"], group["weight_decay"]) for group in opt.param_groups] == [(True, 0.5)] * 2
+    with pytest.raises(TypeError, match="'wd'"):
+        fx.Optimizer(Net(), recipe(), wd=0.5)
+
+
 def test_trainers_keys_pass_and_so_do_options_that_change_nothing():
     theirs = {"initial_lr": 0.1, "lr_scale": 0.5, "wd_mult": 0.0, "fused": True, "is_expert_parallel": False}
     opt = one_group(model := Net(), recipe(), nesterov=True, amsgrad=False, **theirs)

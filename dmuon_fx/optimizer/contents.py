@@ -121,11 +121,15 @@ def copy_state(copies: Iterable[tuple[Place, Tensor, Any]]) -> None:
 
 
 def _check_source(place: Place, target: Tensor, source: Any) -> None:
-    if not isinstance(source, Tensor) or source.shape != target.shape:
-        found = tuple(source.shape) if isinstance(source, Tensor) else type(source).__name__
+    if not isinstance(source, Tensor):  # torch's helpers give a dict for a field that they did not find
         raise ValueError(
-            f"{place} is {found}, not a tensor of shape {tuple(target.shape)}. Load a state that was saved for this "
-            "model. To restart a parameter that was resized, delete its entry in opt.state."
+            f"{place} is a {type(source).__name__}, not a tensor. If it was saved with another routing, pass the "
+            f"state dict straight to opt.load_state_dict(). {_IMPORT}"
+        )
+    if source.shape != target.shape:
+        raise ValueError(
+            f"{place} is {tuple(source.shape)}, not a tensor of shape {tuple(target.shape)}. Load a state that was "
+            "saved for this model. To restart a parameter that was resized, delete its entry in opt.state."
         )
     if source.is_meta and not target.is_meta:
         raise ValueError(f"{place} has no values. Read or save it with the parameters that this optimizer trains.")

@@ -15,12 +15,14 @@ from ..runtime.transform import Transform
 from ..transforms.combine import chain
 from ..transforms.distributed import replicated_over
 from ..transforms.labels import with_model
-from .groups import CHAIN, Group, SharedTensors, named_params, paths_of, routes_of, split_group
+from .groups import CHAIN, Group, SharedTensors, chain_options, named_params, paths_of, routes_of, split_group
 from .saved import FORMER_ROUTING, Saved, match_names
 
 
 class Setup:
     def __init__(self, tx: Transform, model: nn.Module | None, entries: Group) -> None:
+        for key in sorted(entries.keys() - chain_options(tx).keys() - {"capturable", "foreach", "fused"}):
+            raise TypeError(f"fx.Optimizer got the keyword {key!r}, which nothing in the chain reads. Remove it.")
         is_replicated = isinstance(model, DistributedDataParallel) and not model.parameters_to_ignore
         if is_replicated and not any(isinstance(stage, Replicas) for stage in tx.stages):
             tx = chain(replicated_over(model.process_group), tx)  # type: ignore[union-attr]
