@@ -1,8 +1,10 @@
 """torch.compile(fullgraph=True) around training steps. Most tests stop before code generation, which is slow."""
 
+import gc
 import os
 import subprocess
 import sys
+import weakref
 from collections import OrderedDict, namedtuple
 
 import optree
@@ -271,6 +273,45 @@ def test_bad_input_to_a_compiled_step_names_the_leaf_and_writes_nothing(traced):
     with pytest.raises(ValueError, match="grads leaf 'tall'"):
         traced(step_in_place)(tx, grads, tx.init(params), params)
     assert_same(params, before)
+
+
+class Labeller:
+    def label(self, path, leaf):
+        return fx.muon_labels(path, leaf)
+
+
+@pytest.mark.parametrize("labels_of", [lambda x: x.label, lambda x: lambda *leaf: x.label(*leaf)])
+def test_a_compiled_step_does_not_keep_a_model_alive(traced, labels_of):
+    model, params, compiled = Labeller(), random_tree("cpu"), traced(step_in_place)
+    tx = recipe(labels=labels_of(model))
+    compiled(tx, random_tree("cpu"), tx.init(params), params)
+    ref = weakref.ref(model)
+    del model, tx
+    gc.collect()
+    assert ref() is None
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_compiled_step_follows_a_new_init(requires_grad):
+    names, grads = {"frozen"}, {"w": torch.ones(3, requires_grad=requires_grad)}
+    tx = fx.partition({"frozen": fx.freeze(), "trained": fx.scale_by_lr(1.0)}, lambda path, leaf: max(names))
+    compiled = torch.compile(lambda state: tx.update(grads, state)[0]["w"], fullgraph=True, backend="aot_eager")
+    assert compiled(tx.init(grads)).tolist() == [0] * 3
+    names.add("trained")
+    assert compiled(tx.init(grads)).tolist() == [-1] * 3
+
+
+def test_a_rule_sees_what_the_compiled_function_wrote_into_a_tensor_that_it_captures():
+    factor, grads = torch.ones(()), torch.ones(3)
+    tx = fx.elementwise(lambda update, state, leaf: (update * factor, state))
+    state = tx.init(grads)
+
+    @torch.compile(backend="aot_eager")
+    def step():
+        factor.mul_(2)
+        return tx.update(grads, state)[0]
+
+    assert [step()[0].item() for _ in range(2)] == [2, 4]
 
 
 _PROCESS = """

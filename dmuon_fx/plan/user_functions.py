@@ -76,13 +76,13 @@ def _weakened(value: Any, proxies: dict[int, UserFunction]) -> Any:
         if all(map(is_, new, old)):
             return value
         return dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)
-    if is_dataclass(type(value)) and _is_ours(value):
+    if is_dataclass(type(value)) and is_ours(value):
         return _weakened_dataclass(value, proxies)
     if isinstance(value, partial):
         parts = (value.func, value.args, value.keywords)
         if _weakened(parts, {}) is parts:
             return value
-    elif not callable(value) or _is_ours(value):
+    elif not callable(value) or is_ours(value):
         return value
     return proxies.setdefault(id(value), UserFunction(value))
 
@@ -102,7 +102,7 @@ def _without_value(hyper: object) -> object:
     return torch.empty(hyper.shape, dtype=hyper.dtype, device="meta") if is_vector else math.nan  # type: ignore[attr-defined]
 
 
-def _is_ours(value: object) -> bool:
+def is_ours(value: object) -> bool:
     if isinstance(value, FunctionType):  # a local function may have captured anything
         return value.__globals__.get("__name__", "").startswith(_PACKAGE) and "<locals>" not in value.__qualname__
     return type(value).__module__.startswith(_PACKAGE)

@@ -69,6 +69,8 @@ class CachedPlan:
 _recent: LruCache[CachedPlan] = LruCache(16)
 _in_use: weakref.WeakValueDictionary[int, CachedPlan] = weakref.WeakValueDictionary()
 """Those, and the ones that bindings hold."""
+epoch = "0"
+"""Changes whenever a plan expires. torch.compile guards it, since a graph may hold an old plan's operations."""
 
 
 def plans_of(nodes: tuple[Node, ...], tree: optree.PyTreeSpec) -> Iterator[CachedPlan]:
@@ -96,12 +98,13 @@ def current_plan(nodes: tuple[Node, ...], leaves: Sequence[Leaf], tree: optree.P
 
 def expire_rivals(current: CachedPlan, nodes: tuple[Node, ...]) -> None:
     """Drops the outdated plans that a step would take for a new state of `current`, and with them their bindings."""
+    global epoch
     for ref in _in_use.valuerefs():
         other = ref()
         if other is None or other is current or not other.answers.given:
             continue
         if other == nodes and other.state == current.state and not other.answers.still_hold():
-            other.expired = True
+            other.expired, epoch = True, str(int(epoch) + 1)
 
 
 def _plan_for_state(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch._dynamo.eval_frame import skip_code
 
+from .. import plans
 from .ops import STEPS, as_operator
 from .treespec import Spec, Splitter, join
 
@@ -21,7 +22,7 @@ def call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any
     state = kwargs.get("state", args[2] if len(args) > 2 and fn.__name__ in STEPS else None)
     splitter = Splitter(count=state.get("count") if isinstance(state, dict) else None)
     spec = splitter.split((fn, args, kwargs))
-    key = _register(spec, tuple(splitter.types))
+    key = _register(spec, tuple(splitter.types), plans.epoch)
     outputs = _run(key, splitter.values, static_shapes)
     return join(_result_of(key), splitter.types, outputs)
 
@@ -31,7 +32,7 @@ skip_code(call.__code__)
 
 
 @torch.compiler.assume_constant_result
-def _register(spec: Spec, types: tuple[type, ...]) -> str:
+def _register(spec: Spec, types: tuple[type, ...], epoch: str) -> str:
     _calls.append((spec, types))
     return str(len(_calls) - 1)
 

@@ -4,8 +4,11 @@ Dynamo traces the splitting, and so guards all that it reads: a compiled step se
 """
 
 import dataclasses
+import inspect
+import weakref
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, TypeAlias
@@ -18,11 +21,14 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from ...plan.hyper import resolve
 from ...plan.stages import Replicas, Stage
 from ...plan.tree import new_dataclass
+from ...plan.user_functions import is_ours, weakened
 
 Spec: TypeAlias = int | tuple[str, Any, tuple["Spec", ...]]
 """A tensor's position among the values, or `(kind, detail, parts)`."""
 
-_pinned: list[Any] = []
+_pinned: list[Callable[[], Any]] = []
+"""References to functions and other objects. Those that a call brings in are weak: its guards prove them alive."""
+_guarded: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Splitter:
@@ -75,7 +81,10 @@ class Splitter:
 
     def _field(self, owner: Any, name: str) -> Spec:
         if not (name == "hyper" and isinstance(owner, Stage)):
-            return self.split(getattr(owner, name))
+            value = getattr(owner, name)
+            if not torch.compiler.is_dynamo_compiling() and is_ours(owner) and _is_guarded(value):
+                return ("constant", weakened(value), ())
+            return self.split(value)
         if not torch.compiler.is_dynamo_compiling():  # an operator takes them apart from its chain, which then folds
             return ("constant", {}, ())
         # Schedules run in the user's graph, where the tensors that they capture are inputs like any other.
@@ -87,9 +96,30 @@ class Splitter:
 def _pin(context: ComptimeContext) -> None:
     """Keeps a function or other object, and guards its identity: dynamo alone takes closures of one code as equal."""
     variable = context.get_local("value")._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+    value = variable.value if hasattr(variable, "value") else variable.as_python_constant()
+    _pinned.append(lambda: value)
     if variable.source:
         install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
-    _pinned.append(variable.value if hasattr(variable, "value") else variable.as_python_constant())
+        with suppress(TypeError):  # its class has __slots__
+            _pinned[-1], _guarded[id(value)] = weakref.ref(value), value
+    in_graph = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
+    if any(isinstance(x, Tensor) and x in in_graph for x in _captured_by(value)):
+        # The graph writes its inputs only at its end, so the rule would read an old value.
+        context.graph_break("a rule captures a tensor that the compiled function uses. Pass it as a keyword.")
+
+
+def _captured_by(value: Any) -> list[Any]:
+    if not isinstance(value, FunctionType):
+        return [*getattr(value, "__dict__", {}).values(), *getattr(value, "_buffers", {}).values()]
+    with suppress(ValueError):  # a cell is empty
+        scopes = inspect.getclosurevars(value)
+        return [*scopes.nonlocals.values(), *scopes.globals.values()]
+    return []
+
+
+def _is_guarded(value: Any) -> bool:
+    parts = (value.__self__, value.__func__) if isinstance(value, MethodType) else (value,)
+    return all(id(part) in _guarded for part in parts)
 
 
 @torch.compiler.assume_constant_result
@@ -128,7 +158,7 @@ def join(spec: Spec, types: Sequence[Any], values: Sequence[Any]) -> Any:
     if kind == "method":
         return MethodType(*parts)
     if kind == "pinned":
-        return _pinned[int(detail)]
+        return _pinned[int(detail)]()
     number = values[detail]
     if kind == "hyper" and isinstance(number, torch.SymFloat):
         # Dynamo saw this number change. As a factor of a tensor it stays an input, and later values compile nothing.
