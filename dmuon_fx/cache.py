@@ -1,8 +1,14 @@
-"""Small caches for keys that are slow or impossible to hash."""
+"""Small caches: for keys that are slow or impossible to hash, and for the addresses of tensors."""
 
-from collections import defaultdict
-from collections.abc import Callable
+from array import array
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+
+from .selection import Selection
 
 T = TypeVar("T")
 
@@ -45,3 +51,33 @@ class ByPart:
 
     def get(self, part: object, form: object, prepare: Callable[[], T]) -> T:
         return self._parts[id(part)].get(form, prepare)
+
+
+class AddressedList(list[Any]):
+    """Tensors whose addresses a step's memory check has just read, so that its programs need not read them again."""
+
+    read: Sequence[int] | None = None
+    """The addresses by position, with zero where the check reads none."""
+    packed: dict[Selection, bytes]
+    """Results of `addresses_of`. The check hands on the same dict from step to step, until a tensor moves."""
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.read = None
+        super().__setitem__(index, value)
+
+
+def addresses_of(tensors: Sequence[Any], used: Selection) -> bytes:
+    """The data pointers of the used tensors, as int64."""
+    if type(tensors) is AddressedList and tensors.read is not None:
+        if used not in tensors.packed and all(addresses := used.take(tensors.read)):
+            tensors.packed[used] = array("q", addresses).tobytes()
+        if packed := tensors.packed.get(used):
+            return packed
+    return array("q", list(map(Tensor.data_ptr, used.take(tensors)))).tobytes()
+
+
+def put(target: list[Any], positions: Iterable[int], values: Iterable[Any]) -> None:
+    """Assigns many entries of a list, with no call into Python for each."""
+    if type(target) is AddressedList:
+        target.read = None
+    deque(map(list.__setitem__, repeat(target), positions, values), maxlen=0)

@@ -14,6 +14,8 @@ from torch import Tensor
 from torch._C._dynamo import guards
 from torch._C._functorch import is_batchedtensor
 
+from ..cache import put
+
 Order = tuple[int, ...]
 Allocation = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 """A shape, its strides and a dtype."""
@@ -98,9 +100,7 @@ class Outputs:
     def deliver(self, allocations: Sequence[Tensor], lists: Mapping[int, list[Any]]) -> None:
         """It comes after the launch, so that the device works meanwhile."""
         for stack, whole in zip(self._stacks, allocations, strict=True):
-            results = lists[stack.role]
             if len(stack.indices) == 1:
-                results[stack.indices[0]] = whole
+                lists[stack.role][stack.indices[0]] = whole
             else:
-                for index, part in zip(stack.indices, stack.split(whole), strict=True):
-                    results[index] = part
+                put(lists[stack.role], stack.indices, stack.split(whole))

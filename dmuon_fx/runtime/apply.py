@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from ..backends.step import cast
-from ..cache import LruCache
+from ..cache import AddressedList, LruCache
 from ..modes import is_plain, is_traced, is_transformed
 from ..plan.tree import PyTree, flatten, leaf_paths
 from ..selection import Selection
@@ -85,7 +85,7 @@ def _pair(values: list[Any], tree: PyTreeSpec, updates: PyTree) -> tuple[_Pairin
         )
 
     pairing = _pairings.get((tree, step_tree, signature), check)
-    old, steps = list(pairing.params.take(values)), list(pairing.updates.take(steps))
+    old, steps = AddressedList(pairing.params.take(values)), AddressedList(pairing.updates.take(steps))
     if pairing.distributed:
         steps = [place_like(step, spec_of(p)) for p, step in zip(old, steps, strict=True)]
     return pairing, old, steps

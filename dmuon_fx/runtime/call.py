@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from ..backends.step import Step
+from ..cache import AddressedList, put
 from ..capture import is_capturing, keep_for_replay
 from ..modes import is_only_batched, is_plain, outside_inference_mode
 from ..plan.hyper import ByStage, Scalar, resolve_all
@@ -19,7 +20,6 @@ from ..plan.plan import COUNT, FORMAT
 from ..plan.stages import Elementwise, Node, Stage
 from ..plan.state import State
 from ..plan.tree import PyTree, flatten
-from ..selection import Selection
 from ..settings import use_backend
 from ..sharding.dtensor import unwrap, wrap
 from ..sharding.fill import fill_
@@ -98,8 +98,8 @@ def run_flat(
         _separate(step.state, unwrap(slots) if shards else slots, step.plain, but=FORMAT)
         if shards and any(shards.params):
             step.updates, step.state = wrap(step.updates, shards.updates), wrap(step.state, shards.state)
-        binding.grads.put(grads[0], step.updates)
-        binding.slots.put(state[0], step.state)
+        put(grads[0], binding.grads.positions, step.updates)
+        put(state[0], binding.slots.positions, step.state)
     elif shards:  # autograd watches a DTensor's own version, not its shard's
         changed = gradients if written == "grads" else binding.moving.take(leaves or ())
         increment_version([x for x in (*changed, *slots) if x is not None])
@@ -128,9 +128,14 @@ def _step(
         )
     if written == "grads" and not plain:
         raise RuntimeError("update_ cannot be differentiated or batched. Under torch.func, call tx.update.")
-    local: Any = unwrap if shards else list
-    leaves = None if params is None else local(params)
-    step = Step(binding.plan, bool(written), plain, differentiated, local(grads), leaves, local(state), hyper)
+    if shards:
+        grads, state, params = unwrap(grads), unwrap(state), params and unwrap(params)
+    updates, slots, leaves = (
+        AddressedList(grads),
+        AddressedList(state),
+        None if params is None else AddressedList(params),
+    )
+    step = Step(binding.plan, bool(written), plain, differentiated, updates, leaves, slots, hyper)
     step.shards, step.targets = shards, list(step.updates) if written == "grads" else None
     return step
 
@@ -163,7 +168,7 @@ def _separate(results: list[Any], arguments: Sequence[Any], plain: bool, but: in
         torch._foreach_copy_(copies := list(map(torch.empty_like, sources)), sources)
     else:
         copies = list(map(torch.clone, sources))
-    Selection(places).put(results, copies)
+    put(results, places, copies)
 
 
 def _raise_partly_applied(error: BaseException, written: Target) -> NoReturn:

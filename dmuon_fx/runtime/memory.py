@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch._C._functorch import get_unwrapped, is_batchedtensor
 
+from ..cache import AddressedList
 from ..selection import Selection
 
 ADDRESSED_DEVICES = ("cpu", "cuda")  # on others, a pointer is only a handle
@@ -77,7 +78,7 @@ class Extents:
         self.selection = Selection(named)
         self.names = [name for name, _ in named.values()]
         self.spans = np.array([_span(like) for _, like in named.values()], dtype=np.int64)
-        self._last = Located(self, [], np.empty(0, np.int64))
+        self._last = Located(self, [])
 
     def locate(self, values: Sequence[Any], address_of: Callable[[Tensor], int] = Tensor.data_ptr) -> "Located":
         """Refuses freed memory. Returns the same object for as long as no tensor moves."""
@@ -87,19 +88,29 @@ class Extents:
         except TypeError:
             addresses = [_NOWHERE if x is None else address_of(x) for x in tensors]
         if addresses != last.addresses:
-            starts = np.array(addresses, dtype=np.int64)
-            for i in (starts < _LARGEST_OFFSET).nonzero()[0] if last.addresses else range(len(tensors)):
-                if tensors[i] is not None:
-                    check_allocated(self.names[i], tensors[i])
-            last = self._last = Located(self, addresses, starts)
+            if not last.addresses or min(addresses) < _LARGEST_OFFSET:
+                for name, x, address in zip(self.names, tensors, addresses, strict=True):
+                    if address < (_LARGEST_OFFSET if last.addresses else _NOWHERE):
+                        check_allocated(name, x)
+            last = self._last = Located(self, addresses)
+        if type(values) is AddressedList:
+            values.read, values.packed = last.by_position(len(values)), last.packed
         return last
 
 
 class Located:
     """Where the tensors of an `Extents` lie."""
 
-    def __init__(self, extents: Extents, addresses: list[int], starts: np.ndarray) -> None:
-        self.extents, self.addresses, self.starts = extents, addresses, starts
+    def __init__(self, extents: Extents, addresses: list[int]) -> None:
+        self.extents, self.addresses = extents, addresses
+        self.packed: dict[Selection, bytes] = {}
+        self._by_position = addresses
+
+    def by_position(self, length: int) -> list[int]:
+        if len(self._by_position) < length:
+            self.extents.selection.put(addresses := [0] * length, self.addresses)
+            self._by_position = addresses
+        return self._by_position
 
     @cached_property
     def has_duplicates(self) -> bool:
@@ -111,12 +122,13 @@ class Written:
 
     def __init__(self, parts: Sequence[Located], lists: Sequence[Sequence[Any]]) -> None:
         self.parts = list(parts)
-        starts = np.concatenate([part.starts for part in parts])
+        starts = np.array([address for part in parts for address in part.addresses], dtype=np.int64)
         spans = np.concatenate([part.extents.spans for part in parts])
         order = starts.argsort(kind="stable")[: np.count_nonzero(starts != _NOWHERE)]
         self._starts = starts = starts[order]
         ends = starts + spans[order]
-        self._ends = np.maximum.accumulate(ends)
+        self._ends = np.maximum.accumulate(np.concatenate(([0], ends)))
+        """At i, the furthest end among the first i ranges."""
         if (suspects := (ends[:-1] > starts[1:]).nonzero()[0]).size:
             members = [x for part, values in zip(parts, lists, strict=True) for x in _members(part, values)]
             # Ranges may also just interleave, as the columns of one matrix do.
@@ -129,10 +141,7 @@ class Written:
 
     def reaches(self, starts: np.ndarray, spans: np.ndarray) -> np.ndarray:
         """The indices of those ranges that lie partly in a written one."""
-        if not self._starts.size:
-            return self._starts
-        before_end = self._starts.searchsorted(starts + spans)
-        return ((before_end > 0) & (self._ends[before_end - 1] > starts)).nonzero()[0]
+        return (self._ends[self._starts.searchsorted(starts + spans)] > starts).nonzero()[0]
 
 
 class _Member(NamedTuple):
@@ -175,8 +184,8 @@ class InPlaceCheck:
         last = self._last
         memory = last.memory if last and last.memory.parts == parts else Written(parts, written)
         if not (last and last.memory is memory and last.source is source):
-            positions = self._read.selection.positions
-            reached = [positions[i] for i in memory.reaches(source.starts, self._read.spans)]
+            starts = np.array(source.addresses, dtype=np.int64)
+            reached = [self._read.selection.positions[i] for i in memory.reaches(starts, self._read.spans).tolist()]
             last = self._last = Overwrite(memory, source, reached)
         return last
 
