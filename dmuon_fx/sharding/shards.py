@@ -71,7 +71,9 @@ class Shards:
         self._replicated = {leaf.index: leaf for leaf in plain if plan.groups}
         """The plain leaves whose results would be wrong if they differed between ranks."""
 
-    def begin(self, grads: Sequence[Any], hyper: Hyperparameters, overwrites: bool = False) -> list[Any]:
+    def begin(
+        self, grads: Sequence[Any], hyper: Hyperparameters, overwrites: bool = False, runs_on: str = ""
+    ) -> list[Any]:
         """Opens a step, or raises on all ranks. Returns the local gradients, with None only where no rank has one.
 
         `overwrites` says that the updates will be written over the gradients.
