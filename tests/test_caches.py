@@ -127,6 +127,35 @@ def test_a_new_init_traces_a_rule_again(target):
         assert_identical(first_update(tx, grads), {path: grad * factor for path, grad in grads.items()})
 
 
+FACTOR = 1.0
+
+
+class Scaler:
+    factor = 1.0
+
+    def __call__(self, update, state, leaf):
+        return update * self.factor, state
+
+
+@pytest.mark.parametrize("source", ["closure", "global", "method", "object", "key"])
+def test_a_rule_follows_a_python_value_that_changes_between_steps(source, target, monkeypatch):
+    factor, scaler, config = 1.0, Scaler(), {"factor": 1.0}
+    rule = {
+        "closure": lambda update, state, leaf: (update * factor, state),
+        "global": lambda update, state, leaf: (update * FACTOR, state),
+        "method": scaler.__call__,
+        "object": scaler,
+        "key": lambda update, state, leaf: (update * config["factor"], state),
+    }[source]
+    tx, params = fx.elementwise(rule), torch.zeros(3, device=target.device)
+    state = tx.init(params)
+    for factor in (1.0, 10.0, 10.0, 100.0):
+        scaler.factor = config["factor"] = factor
+        monkeypatch.setitem(globals(), "FACTOR", factor)
+        tx.step_(torch.ones_like(params), state, params)
+    assert params.tolist() == [121] * 3
+
+
 def test_a_new_init_sees_a_new_form_of_state():
     size, grads = 2, tree()
     tx = fx.from_functions(lambda _: {"x": torch.zeros(size)}, lambda u, state, _: (u, {"x": state["x"] + 1}))

@@ -6,14 +6,16 @@ holds users' functions weakly. It also keeps what they answered during planning,
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import fields, is_dataclass
 from functools import partial
 from operator import is_
-from types import FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
+import numpy as np
 import optree
 import torch
 from torch import Tensor
@@ -25,6 +27,8 @@ from .tree import new_dataclass
 T = TypeVar("T")
 
 _PACKAGE = __name__.rsplit(".", 2)[0] + "."
+_SCALARS = (int, float, str, np.number)
+_LONGEST_LIST = 8
 _recording: ContextVar["Answers | None"] = ContextVar("answers", default=None)
 
 
@@ -43,7 +47,12 @@ class UserFunction:
         if (answers := _recording.get()) is None:
             return self._ref()(*args, **kwargs)
         answers.reached_user = True
+        if answers.asking:  # it is being traced
+            answers.traced[self] = []
         return ask(lambda: self._ref()(*args, **kwargs))
+
+    def constants(self) -> list[object]:
+        return _constants(self._ref(), (), depth=4)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -61,6 +70,31 @@ class UserFunction:
 def _ids(fn: object) -> tuple[int, ...]:
     """A bound method is a new object on each access."""
     return (id(fn.__self__), id(fn.__func__)) if isinstance(fn, MethodType) else (id(fn),)
+
+
+def _constants(value: Any, names: Sequence[object], depth: int) -> list[object]:
+    """The numbers and strings that a function can read from outside, through the attributes and keys that it names."""
+    if isinstance(value, _SCALARS):
+        return [value]
+    parts: Sequence[object] = ()
+    if isinstance(value, FunctionType):
+        code, scope = value.__code__, value.__globals__
+        names = (*code.co_names, *(x for x in code.co_consts if isinstance(x, str)))
+        parts = [*(value.__closure__ or ()), *(scope[name] for name in code.co_names if name in scope)]
+    elif isinstance(value, CellType):
+        with suppress(ValueError):  # it is empty
+            return _constants(value.cell_contents, names, depth)
+    elif isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
+        parts, names = (value.__func__, value.__self__), value.__func__.__code__.co_names
+    elif isinstance(value, partial):
+        parts = (value.func, *value.args, *value.keywords.values())
+    elif isinstance(value, list | tuple):
+        parts = value[:_LONGEST_LIST]
+    elif entries := value if isinstance(value, dict) else getattr(value, "__dict__", None):
+        if callable(value) and isinstance(call := type(value).__call__, FunctionType):
+            names = (*names, *call.__code__.co_names)
+        parts = [entries[name] for name in names if name in entries]
+    return [x for part in parts for x in _constants(part, names, depth - 1)] if depth else []
 
 
 def weakened(value: T) -> T:
@@ -113,6 +147,8 @@ class Answers:
 
     def __init__(self) -> None:
         self.given: list[tuple[Callable[[], Any], str]] = []
+        self.traced: dict[UserFunction, list[object]] = {}
+        """The rules that became formulas, each with the Python values that it could read then."""
         self.asking = False
         self.reached_user = False
 
@@ -122,6 +158,15 @@ class Answers:
             return make()
         finally:
             _recording.reset(token)
+            self.traced = {rule: rule.constants() for rule in self.traced}
+
+    def formulas_hold(self) -> bool:
+        """Quick enough for every step: the rules are traced again only if a value that they can read has changed."""
+        now = {rule: rule.constants() for rule in self.traced}
+        if now != self.traced and not self.still_hold():
+            return False
+        self.traced = now
+        return True
 
     def still_hold(self) -> bool:
         """Asks every question again."""

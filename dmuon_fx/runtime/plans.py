@@ -63,7 +63,13 @@ class CachedPlan:
             if self.nodes != nodes:
                 return False
             self._last_nodes = refs
-        return True
+        if self.answers.traced and not self.answers.formulas_hold():
+            self.expire()
+        return not self.expired
+
+    def expire(self) -> None:
+        global epoch
+        self.expired, epoch = True, str(int(epoch) + 1)
 
 
 _recent: LruCache[CachedPlan] = LruCache(16)
@@ -98,13 +104,12 @@ def current_plan(nodes: tuple[Node, ...], leaves: Sequence[Leaf], tree: optree.P
 
 def expire_rivals(current: CachedPlan, nodes: tuple[Node, ...]) -> None:
     """Drops the outdated plans that a step would take for a new state of `current`, and with them their bindings."""
-    global epoch
     for ref in _in_use.valuerefs():
         other = ref()
         if other is None or other is current or not other.answers.given:
             continue
         if other == nodes and other.state == current.state and not other.answers.still_hold():
-            other.expired, epoch = True, str(int(epoch) + 1)
+            other.expire()
 
 
 def _plan_for_state(
