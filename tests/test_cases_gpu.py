@@ -60,7 +60,7 @@ def test_a_new_lr_each_step_compiles_nothing_and_holds_no_more_memory(target, mo
 def test_the_profiler_shows_the_forced_backends_kernels(target):
     tx, params = recipe(), model()
     grads, state = random_like(params), tx.init(params)
-    ours = {"elementwise_pass", "squared_norms", "triton_product", "HopperProduct"}
+    ours = {"elementwise_pass", "squared_norms", "triton_product", "HopperSyrk"}
     for call in (tx.update, tx.step_):
         call(grads, state, params)
         with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
@@ -72,7 +72,7 @@ def test_the_profiler_shows_the_forced_backends_kernels(target):
         if target.backend == "cute":
             assert seen >= ours - {"triton_product"}
         else:
-            assert seen == (ours - {"HopperProduct"} if target.backend == "triton" else set())
+            assert seen == (ours - {"HopperSyrk"} if target.backend == "triton" else set())
 
 
 def test_another_stream_gives_the_same_result(target):

@@ -183,7 +183,7 @@ def test_a_step_sees_every_change_of_value_or_address_among_repeated_ones(target
 def test_the_kernels_python_calls_do_not_grow_with_the_leaves(target, monkeypatch):
     if not target.gpu_kernels:
         pytest.skip("other engines make calls for each batch")
-    monkeypatch.setattr("dmuon_fx.kernels.launch.Replayer.run", lambda *_: None)  # the interpreter is Python too
+    monkeypatch.setattr("dmuon_fx.kernels.launch.Launcher.prepare", lambda *_: id)  # the interpreter is Python too
     calls = []
     for layers in (3, 60):
         params = {

@@ -1,47 +1,34 @@
-"""Runs launches on several streams, and replays them as a CUDA graph when they come round again."""
+"""Runs a list of launches on several streams, with each run of kernels between two host calls as one CUDA graph.
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from functools import cache
-from itertools import groupby
-from operator import itemgetter
-from threading import Lock, get_ident
-from typing import Any, NamedTuple, Protocol, TypeAlias
+Kernels are launched one by one in a caller's own capture, on AMD GPUs, in Triton's interpreter, and where a graph
+cannot be built.
+"""
+
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cache, partial
+from itertools import takewhile, zip_longest
+from threading import RLock, get_ident
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-_MOST_GRAPHS = 8
+from ..capture import is_capturing
+from . import driver
+from .calls import Call, HostCall, Launch, TritonCall, compile_side_by_side
+from .driver import DriverError, Graph, Kernel
 
-# The side streams are shared, and must not get one thread's launches while another captures them.
-turn = Lock()
+__all__ = ["LAST", "HostCall", "Launch", "Launcher", "Stream", "TritonCall", "queue_of"]
 
-# A caller's own graph reads these uploads and tables whenever it is replayed, and may outlive any of our objects.
-_captured: list[object] = []
+T = TypeVar("T")
 
+_MOST_ARENAS = 8
 
-class Call(Protocol):
-    def run(self) -> None:
-        """On the current stream."""
+_interpreter = RLock()  # it patches Triton's modules while it runs
 
-
-class TritonCall:
-    def __init__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        self.kernel, self.grid, self.arguments, self.options = kernel, grid, arguments, options
-
-    def run(self, warmup: bool = False) -> None:
-        self.kernel.run(*self.arguments, grid=self.grid, warmup=warmup, **self.options)
-
-
-@dataclass(frozen=True)
-class HostCall:
-    """Torch operations, which may differ from step to step."""
-
-    run: Callable[[], None]
-
-
-Launch: TypeAlias = Callable[[Tensor], Any]
-"""From the arena to one `Call`."""
+_Step: TypeAlias = Callable[[Tensor], object]
+"""Takes the arena, and enqueues work on the current stream."""
 
 
 class Stream(NamedTuple):
@@ -49,68 +36,149 @@ class Stream(NamedTuple):
 
     number: int
     urgent: bool = False
-    """Goes ahead of other lanes' work, which then fills the gaps in it."""
+    """Its kernels go ahead of other streams' work, which then fills the gaps between them."""
 
 
 LAST = Stream(-1)
-
-
-@cache
-def _stream(device: torch.device, lane: Stream) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-lane.urgent)
 
 
 def queue_of(device: torch.device) -> Hashable:
     """Equal for runs that are sure to follow each other. None in a caller's capture, which may replay at any time."""
     if device.type != "cuda":
         return get_ident()
-    if torch.cuda.is_current_stream_capturing():
+    if is_capturing(device):
         return None
     return get_ident(), torch._C._cuda_getCurrentRawStream(device.index)
 
 
-class Replayer:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._graphs: dict[Hashable, torch.cuda.CUDAGraph | None] = {}
+class _Steps(NamedTuple):
+    """Each branch runs on a side stream, and `last` on the current one after them all."""
 
-    def run(self, launches: Sequence[tuple[Stream, Launch]], arena: Tensor, variant: Hashable, upload: object) -> None:
-        if self.device.type != "cuda":  # Triton's interpreter
-            for _, launch in sorted(launches, key=lambda entry: entry[0] == LAST):
+    branches: Sequence[Sequence[_Step]]
+    last: Sequence[_Step]
+
+    def __call__(self, arena: Tensor) -> None:
+        if self.branches:
+            self._fork_and_join(arena)
+        for step in self.last:
+            step(arena)
+
+    def _fork_and_join(self, arena: Tensor) -> None:
+        home = torch.cuda.current_stream(arena.device)
+        streams = [_side_stream(home.device_index, home.cuda_stream, n) for n in range(len(self.branches))]
+        fork = home.record_event()
+        for stream in streams:
+            stream.wait_event(fork)
+        try:
+            for steps in zip_longest(*self.branches):  # in turns, so that no stream waits long for the host
+                for stream, step in zip(streams, steps, strict=True):
+                    if step:
+                        torch.cuda.set_stream(stream)
+                        step(arena)
+        finally:  # also after an error, since the arena is about to be freed
+            torch.cuda.set_stream(home)
+            for stream in streams:
+                home.wait_stream(stream)
+
+
+@cache
+def _side_stream(device: int, home: int, number: int) -> torch.cuda.Stream:
+    """Each stream has its own: one that a caller captures takes its side streams with it until the capture ends."""
+    return driver.new_stream(device) if driver.is_available() else torch.cuda.Stream(device)
+
+
+class Launcher:
+    """Prepares one list of launches for each arena that it meets. It serves one queue, on the current device."""
+
+    def __init__(self, launches: Sequence[tuple[Stream, Launch]], captured: bool = False) -> None:
+        self._launches, self._captured = launches, captured
+        self._prepared: dict[tuple[int, Hashable], _Step] = {}
+
+    def prepare(self, arena: Tensor, variant: Hashable) -> _Step:
+        """Compiles all kernels, and launches none. For one arena and `variant`, their calls must always be the same."""
+        if not arena.is_cuda:
+            return self._interpret
+        key = arena.data_ptr(), variant
+        steps = self._prepared[key] = self._prepared.pop(key, None) or self._build(arena, variant)
+        if len(self._prepared) > _MOST_ARENAS:
+            del self._prepared[next(iter(self._prepared))]
+        return steps
+
+    def _interpret(self, arena: Tensor) -> None:
+        with _interpreter:
+            for _, launch in sorted(self._launches, key=lambda entry: entry[0] == LAST):
                 launch(arena).run()
-        elif torch.cuda.is_current_stream_capturing():
-            _captured.append((upload, launches))
-            self._launch(launches, arena)
-        elif (key := (arena.data_ptr(), variant)) in self._graphs:
-            graph = self._graphs[key] = self._graphs.pop(key) or self._capture(launches, arena)
-            graph.replay()
-        else:  # the first run compiles, and an arena that never comes back is not worth a capture
-            self._launch(launches, arena)
-            self._graphs = dict([*self._graphs.items(), (key, None)][-_MOST_GRAPHS:])
 
-    def _capture(self, launches: Sequence[tuple[Stream, Launch]], arena: Tensor) -> torch.cuda.CUDAGraph:
-        # Not `torch.cuda.graph`, which synchronises and empties the allocator's cache.
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(_stream(self.device, LAST)):
-            graph.capture_begin(capture_error_mode="thread_local")
+    def _build(self, arena: Tensor, variant: Hashable) -> _Steps:
+        calls = [launch(arena) for _, launch in self._launches]
+        if not self._captured:
+            _record_stream(calls, arena)
+            if all(variant != known for _, known in self._prepared):
+                compile_side_by_side(calls)
+        if not torch.version.hip:
             try:
-                self._launch(launches, arena)
-            finally:
-                graph.capture_end()
-        return graph
+                return self._through_driver(calls)
+            except DriverError as error:
+                warnings.warn(f"dmuon_fx uses no CUDA graph, which slows small steps: {error}.", stacklevel=1)
+        for call in calls:
+            if not isinstance(call, HostCall):
+                call.compile()
+        return _Steps(*_by_stream((stream, partial(_run, launch)) for stream, launch in self._launches))
 
-    def _launch(self, launches: Sequence[tuple[Stream, Launch]], arena: Tensor) -> None:
-        home = torch.cuda.current_stream()
-        latest: dict[int, torch.cuda.Stream] = {}
-        for lane, group in groupby((entry for entry in launches if entry[0] != LAST), key=itemgetter(0)):
-            stream = _stream(self.device, lane)
-            stream.wait_stream(latest.get(lane.number, home))
-            latest[lane.number] = stream
-            with torch.cuda.stream(stream):
-                for _, launch in group:
-                    launch(arena).run()
-        for stream in latest.values():
-            home.wait_stream(stream)
-        for lane, launch in launches:
-            if lane == LAST:
-                launch(arena).run()
+    def _through_driver(self, calls: Sequence[Call]) -> _Steps:
+        if not driver.is_available():
+            raise DriverError("the package cuda-bindings is not installed")
+        items: list[tuple[Stream, Kernel | _Step]] = []
+        for (stream, launch), call in zip(self._launches, calls, strict=True):
+            if isinstance(call, HostCall):
+                items.append((stream, partial(_run, launch)))
+            elif all(call.grid):
+                kernel = call.bind()
+                kernel.priority = -stream.urgent
+                items.append((stream, _step_of(kernel) if self._captured else kernel))
+        branches, last = _by_stream(items)
+        kernels = [_leading_kernels(branch) for branch in branches]
+        if branches and kernels == branches:  # then one graph can fork and join
+            joined = _leading_kernels(last)
+            return _Steps([], [_step_of(Graph(kernels, joined)), *_with_graphs(last[len(joined) :])])
+        return _Steps([_with_graphs(branch) for branch in branches], _with_graphs(last))
+
+
+def _by_stream(items: Iterable[tuple[Stream, T]]) -> tuple[list[list[T]], list[T]]:
+    """The side streams' items, and the last ones. A lone side stream would run beside nothing, so it joins those."""
+    branches: dict[int, list[T]] = {}
+    for stream, item in items:
+        branches.setdefault(stream.number, []).append(item)
+    last = branches.pop(LAST.number, [])
+    return ([], branches.popitem()[1] + last) if len(branches) == 1 else (list(branches.values()), last)
+
+
+def _leading_kernels(items: Sequence[Kernel | _Step]) -> list[Kernel]:
+    return cast(list[Kernel], list(takewhile(lambda item: isinstance(item, Kernel), items)))
+
+
+def _with_graphs(items: Sequence[Kernel | _Step]) -> list[_Step]:
+    """Each run of kernels becomes one graph."""
+    steps: list[_Step] = []
+    while items:
+        kernels = _leading_kernels(items)
+        steps.append(_step_of(Graph([], kernels)) if kernels else cast(_Step, items[0]))
+        items = items[len(kernels) or 1 :]
+    return steps
+
+
+def _step_of(work: Kernel | Graph) -> _Step:
+    return lambda arena: work.launch()
+
+
+def _run(launch: Launch, arena: Tensor) -> None:
+    launch(arena).run()
+
+
+def _record_stream(calls: Iterable[Call], arena: Tensor) -> None:
+    """A launch's own tables may come from another stream, which must not reuse them while this one reads them."""
+    stream = torch.cuda.current_stream(arena.device)
+    for call in calls:
+        for x in () if isinstance(call, HostCall) else call.arguments:
+            if isinstance(x, Tensor) and x.is_cuda:
+                x.record_stream(stream)

@@ -5,17 +5,19 @@ table of addresses, so a CUDA graph of them stays valid for as long as the arena
 """
 
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
 from itertools import chain
+from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..capture import keep_for_replay
 from ..selection import Selection
-from .launch import Launch, Replayer, Stream, TritonCall, queue_of, turn
+from .launch import Launch, Launcher, Stream, TritonCall, queue_of
 from .pointwise.kernel import FIRST_OPERAND, Address, Pointwise, kernel_from
 from .syrk.product import Kernels
 
@@ -45,14 +47,14 @@ class _Recipe(NamedTuple):
 class _Queue:
     """What a program keeps for runs that follow each other on the device."""
 
-    def __init__(self, entries: int, numbers: int, scratch: int, device: torch.device) -> None:
+    def __init__(self, entries: int, numbers: int, scratch: int, device: torch.device, launcher: Launcher) -> None:
         with torch.inference_mode(False):  # or a later step outside that mode could not write these
             self.table = torch.empty(entries + (numbers + 1) // 2, dtype=torch.int64, device=device)
             self.arena = torch.empty(scratch, dtype=torch.uint8, device=device) if scratch <= _KEPT_BYTES else None
         self.arguments = b""
         """Those that the table was last written for."""
         self.aligned: tuple[bool, ...] = ()
-        self.replayer = Replayer(device)
+        self.launcher = launcher
 
 
 class Program:
@@ -70,9 +72,8 @@ class Program:
         self._operands: dict[tuple[int, int], int] = {}
         self._entries: list[Address] = []
         self._arrays: list[list[int]] = []  # for each pass, the entries that decide whether it can use vectors
-        self._compilers: list[Callable[[], None]] = []
-        self._compiled: set[tuple[bool, ...]] = set()
         self._queues: dict[object, _Queue] = {}
+        self._running = Lock()
 
     def operand(self, index: int, offset: int = 0, pool: int = 0) -> Address:
         base = FIRST_OPERAND + self._numbers + self._operands.setdefault((pool, index), len(self._operands))
@@ -88,14 +89,14 @@ class Program:
         self.scratch += aligned_size(size)
         return self.scratch - aligned_size(size)
 
-    def add_pointwise(self, rows: Iterable[Pointwise], lane: Stream) -> None:
-        """Rows with one source become one launch."""
+    def add_pointwise(self, rows: Iterable[Pointwise], stream: Stream) -> None:
+        """Those with one source become one launch."""
         alike: dict[tuple[str, bool], list[Pointwise]] = {}
         for row in rows:
             if row.blocks:
                 alike.setdefault((row.source(), row.whole_vectors), []).append(row)
         for (source, whole_vectors), group in alike.items():
-            self.launches.append((lane, self._pass(source, whole_vectors, group)))
+            self.launches.append((stream, self._pass(source, whole_vectors, group)))
 
     def _pass(self, source: str, whole_vectors: bool, rows: list[Pointwise]) -> Launch:
         number, start, blocks = len(self._arrays), len(self._entries), 0
@@ -108,11 +109,10 @@ class Program:
         on_device, kernel = torch.from_numpy(block_rows).to(self.kernels.device), kernel_from(source)
         self._entries += [Address(0)] * (len(self._entries) % 2)  # Triton compiles anew for an unaligned table
 
-        def launch(arena: Tensor | None) -> TritonCall:
+        def launch(arena: Tensor) -> TritonCall:
             table, aligned = self._queue.table[start:], whole_vectors and self._queue.aligned[number]
             return TritonCall(kernel, (blocks,), table, on_device, aligned, num_warps=_WARPS, enable_fp_fusion=False)
 
-        self._compilers.append(lambda: launch(None).run(warmup=True))
         return launch
 
     def run(
@@ -123,8 +123,9 @@ class Program:
     ) -> Tensor:
         """Returns the arena, good until the next run. `ready` is called when all that is left is to launch."""
         device, recipe = self.kernels.device, self._recipe
-        with turn, torch.cuda.device(self._device_index):
-            queue = self._queue = self._current_queue()
+        with self._running, torch.cuda.device(self._device_index):
+            name = queue_of(device)
+            queue = self._queue = self._queues.get(name) or self._new_queue(name)
             arena = torch.empty(self.scratch, dtype=torch.uint8, device=device) if queue.arena is None else queue.arena
             first_float = queue.table.data_ptr() + 8 * len(self._entries)
             arguments = recipe.arguments.pack(
@@ -135,13 +136,12 @@ class Program:
                 *[x if isinstance(x, float) else 0.0 for x in numbers],
             )
             upload = None if arguments == queue.arguments else self._upload(queue, arguments)
-            if queue.aligned not in self._compiled:
-                for compile in self._compilers:
-                    compile()
-                self._compiled.add(queue.aligned)
+            launch = queue.launcher.prepare(arena, queue.aligned)
+            if name is None:
+                keep_for_replay(upload, self.launches)
             if ready:
                 ready()
-            queue.replayer.run(self.launches, arena, queue.aligned, upload)
+            launch(arena)
         return arena
 
     def floats(self) -> Tensor:
@@ -159,12 +159,11 @@ class Program:
         passes = np.cumsum([0, *map(len, self._arrays)])[:-1]
         return _Recipe(pools, arguments, np.argsort(in_pool_order)[bases], offsets, arrays, passes)
 
-    def _current_queue(self) -> _Queue:
-        name = queue_of(self.kernels.device)
-        if (queue := self._queues.get(name)) is None:
-            queue = _Queue(len(self._entries), self._numbers, self.scratch, self.kernels.device)
-            if name is not None:
-                self._queues = dict([*self._queues.items(), (name, queue)][-_MOST_QUEUES:])
+    def _new_queue(self, name: Hashable) -> _Queue:
+        launcher = Launcher(self.launches, captured=name is None)
+        queue = _Queue(len(self._entries), self._numbers, self.scratch, self.kernels.device, launcher)
+        if name is not None:
+            self._queues = dict([*self._queues.items(), (name, queue)][-_MOST_QUEUES:])
         return queue
 
     def _upload(self, queue: _Queue, arguments: bytes) -> Tensor:

@@ -11,10 +11,11 @@ from typing import Any
 import cutlass
 from cutlass import Float16, Float32, Int32, const_expr, cute, range_constexpr
 
-from ..product import TILE
+from .interface import FACTOR_GRID, FACTOR_SIZE
+from .memory import global_matrices, strided_parameters
 
-_GRID = 16  # thread (y, x) holds the rows y + 16a and the columns x + 16b
-_HELD = TILE // _GRID
+_GRID = FACTOR_GRID  # thread (y, x) holds the rows y + 16a and the columns x + 16b
+_HELD = FACTOR_SIZE // _GRID
 
 
 def _row() -> Any:
@@ -22,16 +23,16 @@ def _row() -> Any:
 
 
 def _load_upper(block: Any, high: Any, low: Any, first: tuple[Any, Any, Any], y: Any, x: Any) -> None:
-    """Only the lower triangle is in memory. It is read along its rows, and turned over in shared memory."""
+    """Only the lower triangle is in memory. It is read along its rows, and transposed in shared memory."""
     places = [(b, a) for a in range(_HELD) for b in range(a, _HELD)]
     layout = cute.make_layout((_GRID, _GRID, len(places)), stride=(_GRID + 1, 1, _GRID * (_GRID + 1)))
-    turned = cute.make_tensor(cute.arch.alloc_smem(Float32, cute.cosize(layout)), layout)
+    transposed = cute.make_tensor(cute.arch.alloc_smem(Float32, cute.cosize(layout)), layout)
     for n, (b, a) in enumerate(places):
         at = (first[0], first[1] + _GRID * b, first[2] + _GRID * a)
-        turned[x, y, n] = high[at].to(Float32) + low[at].to(Float32)
+        transposed[x, y, n] = high[at].to(Float32) + low[at].to(Float32)
     cute.arch.sync_threads()
     for n, place in enumerate(places):
-        block[place] = turned[y, x, n]
+        block[place] = transposed[y, x, n]
 
 
 def _eliminate(block: Any, rows: Iterable[int], band: int, multipliers: Any, across: Any, in_pivot_column: Any) -> None:
@@ -45,18 +46,20 @@ def _eliminate(block: Any, rows: Iterable[int], band: int, multipliers: Any, acr
 @dataclass(frozen=True)
 class HopperBlockFactor:
     @cute.jit
-    def __call__(self, high: Any, low: Any, out: Any, out_low: Any, corner: Int32, gain: Float32, stream: Any) -> None:
-        self.kernel(high, low, out, out_low, corner, gain).launch(
-            grid=(out.shape[0], 1, 1), block=(_GRID * _GRID, 1, 1), stream=stream
+    def __call__(self) -> None:
+        """Never runs. It gives the compiler the types of the parameters, which `kernels.py` fills."""
+        self.kernel([strided_parameters() for _ in range(4)], Int32(0), Float32(0)).launch(
+            grid=(1, 1, 1), block=(_GRID * _GRID, 1, 1)
         )
 
     @cute.kernel
-    def kernel(self, high: Any, low: Any, out: Any, out_low: Any, corner: Int32, gain: Float32) -> None:
+    def kernel(self, operands: Any, corner: Int32, gain: Float32) -> None:
+        high, low, out, out_low = [global_matrices(*x) for x in operands]
         matrix, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
         y, x = thread // _GRID, thread & _GRID - 1
         # Two pivot rows, used in turn, each laid out so that a thread's entries are two 16-byte reads.
-        layout = cute.make_layout(((4, 2), _GRID, 2), stride=((1, 4 * _GRID), 4, TILE))
-        published = cute.make_tensor(cute.arch.alloc_smem(Float32, 2 * TILE, alignment=16), layout)
+        layout = cute.make_layout(((4, 2), _GRID, 2), stride=((1, 4 * _GRID), 4, FACTOR_SIZE))
+        published = cute.make_tensor(cute.arch.alloc_smem(Float32, 2 * FACTOR_SIZE, alignment=16), layout)
         block = cute.make_rmem_tensor(cute.make_layout(((4, 2), _HELD)), Float32)  # by (b, a)
         pivots = cute.make_rmem_tensor(_HELD, Float32)
         block.fill(0.0)

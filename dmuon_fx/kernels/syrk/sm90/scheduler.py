@@ -1,7 +1,7 @@
-"""Shares a product's tiles out among the SM90 kernel's clusters, as patches of up to 4 × 4 boxes.
+"""The static tile scheduler: shares a product out among the SM90 kernel's clusters, as a table of cluster tiles.
 
-The four warpgroups of a cluster take a strip of the patch each, so its two blocks load B once for both. Strips end at
-the diagonal, so patches differ in cost. All positions and sizes here count boxes.
+The four warpgroups of a cluster take one row of a cluster tile each, so its two blocks load B once for both. Rows end
+at the diagonal, so cluster tiles differ in cost. All positions and sizes here count TMA tiles.
 """
 
 import heapq
@@ -14,46 +14,22 @@ import numpy as np
 
 from ..product import TILE, Product
 from ..tiling import BAND_ROWS
+from .interface import CLUSTER, FIELDS, TMA_TILE, WIDEST, ClusterTile, WarpgroupTile
 
-BOX = 64
-WIDEST = 4
-CLUSTER = 2
-
-# Clock cycles on an H100: of a box's product, of loading a box from L2, of the shortest step, and between patches.
+# Clock cycles on an H100: of a TMA tile's product, of loading one from L2, of the shortest k step, and between turns.
 _PRODUCT, _LOAD, _STEP, _OVERHEAD = 128, 190, 400, 2500
-_DIAGONAL = 1.05  # a patch there runs ahead of the others, and so waits for device memory
-_BOXES_A_CYCLE = 0.2  # from device memory, for the whole GPU
+_DIAGONAL = 1.05  # a cluster tile there runs ahead of the others, and so waits for device memory
+_TILES_A_CYCLE = 0.2  # from device memory, for the whole GPU
 _CACHED_BYTES = 16 << 20  # what one operand can count on in L2
 
 
-class Patch(NamedTuple):
-    matrix: int
-    target: int
-    col: int
-    width: int
-    first: int
-    end: int
-    b_holds_a: int
-    """On the diagonal of `XXᵀ`, A need not be loaded."""
-    skip: int = 0
-    """The sum starts this many steps in, and wraps around."""
-
-
-class Strip(NamedTuple):
-    row: int
-    width: int
-
-
-FIELDS = len(Patch._fields) + 2 * CLUSTER * len(Strip._fields)
-
-
 class _Area(NamedTuple):
-    """A patch of any one matrix."""
+    """A cluster tile of any one matrix."""
 
     col: int
     first: int
     end: int
-    strips: tuple[Strip, ...]
+    rows: tuple[WarpgroupTile, ...]
 
     @property
     def depth(self) -> int:
@@ -61,32 +37,39 @@ class _Area(NamedTuple):
 
     @property
     def width(self) -> int:
-        return max(strip.width for strip in self.strips)
+        return max(own.width for own in self.rows)
 
     def columns(self, start: int, stop: int) -> "_Area":
-        strips = tuple(Strip(row, min(width, stop) - start) for row, width in self.strips if width > start)
-        return self._replace(col=self.col + start, strips=strips)
+        rows = tuple(WarpgroupTile(row, min(width, stop) - start) for row, width in self.rows if width > start)
+        return self._replace(col=self.col + start, rows=rows)
 
 
 class _Job(NamedTuple):
     area: _Area
     cost: float
     b_holds_a: bool
-    strips: tuple[int, ...]
+    rows: tuple[int, ...]
     """Each warpgroup's row and width."""
 
 
 _Queue = list[tuple[int, _Job]]
 
 
-def work_table(product: Product, clusters: int) -> np.ndarray:
-    """`[cluster, turn]` holds a patch and its strips, or zeros.
+def usable_clusters(product: Product, processors: int, alone: bool) -> int:
+    """Large products are bound by power, so an eighth of the SMs is nearly free for another stream's memory passes."""
+    if not alone and product.a.batch * len(product.tiles) >= 4 * processors:
+        processors -= processors // 8
+    return max(processors // CLUSTER, 1)
 
-    Each patch goes to the cluster that is free first. So neighbours start together, and share their operands in L2.
+
+def work_table(product: Product, clusters: int) -> np.ndarray:
+    """`[cluster, turn]` holds a cluster tile and its warpgroup tiles, or zeros.
+
+    Each goes to the cluster that is free first. So neighbours start together, and share their operands in L2.
     """
-    areas = sorted(_areas(product), key=lambda x: (-x.depth, x.first, x.strips[0].row * BOX // BAND_ROWS, x.col))
+    areas = sorted(_areas(product), key=lambda x: (-x.depth, x.first, x.rows[0].row * TMA_TILE // BAND_ROWS, x.col))
     busy = min(clusters, product.a.batch * len(areas))
-    job = partial(_job, product, _traffic(product) * busy / _BOXES_A_CYCLE / sum(x.depth * x.width for x in areas))
+    job = partial(_job, product, _traffic(product) * busy / _TILES_A_CYCLE / sum(x.depth * x.width for x in areas))
     jobs = list(map(job, areas))
     order = [(matrix, one) for matrix in range(product.a.batch) for one in jobs]
     order[-2 * clusters :] = sorted(order[-2 * clusters :], key=lambda entry: -entry[1].area.depth)
@@ -107,20 +90,22 @@ def work_table(product: Product, clusters: int) -> np.ndarray:
 
 
 def _entries(product: Product, queue: _Queue, period: float | None) -> Iterator[tuple[int, ...]]:
-    """With a `period`, a patch turns its sum to meet the other clusters halfway, and so finds their loads in L2."""
+    """With a `period`, a tile rotates its sum to meet the other clusters halfway, and so finds their loads in L2."""
     time = 0.0
-    for matrix, (area, cost, b_holds_a, strips) in queue:
+    for matrix, (area, cost, b_holds_a, rows) in queue:
         skip = round((time + (cost - period) / 2) / period * area.depth) % area.depth if period else 0
-        target = product.target(matrix, area.first * BOX)
-        yield *Patch(matrix, target, area.col, area.width, area.first, area.end, b_holds_a, skip), *strips
+        target = product.target(matrix, area.first * TMA_TILE)
+        yield *ClusterTile(matrix, target, area.col, area.width, area.first, area.end, b_holds_a, skip), *rows
         time += cost
 
 
 def _areas(product: Product) -> Iterator[_Area]:
-    """Each is up to two rows of tiles, in two columns that are equally deep. A split one has room for one column."""
-    side = TILE // BOX
+    """Each is up to two rows of the product's tiles, in two equally deep columns, or in one if it is split."""
+    side = TILE // TMA_TILE
     widest = side if product.b_low else WIDEST
-    tiles = sorted((first, end, col // widest, row, col) for row, col, first, end in (product.tiles // BOX).tolist())
+    tiles = sorted(
+        (first, end, col // widest, row, col) for row, col, first, end in (product.tiles // TMA_TILE).tolist()
+    )
     for (first, end, _), columns in groupby(tiles, key=lambda tile: tile[:3]):
         places = [tile[3:] for tile in columns]
         left = min(col for _, col in places)
@@ -129,9 +114,9 @@ def _areas(product: Product) -> Iterator[_Area]:
             for row, col in places
             for n in range(side)
         }
-        strips = tuple(Strip(*entry) for entry in widths.items())
-        for top in range(0, len(strips), 2 * CLUSTER):
-            yield _Area(left, first, end, strips[top : top + 2 * CLUSTER])
+        rows = tuple(WarpgroupTile(*entry) for entry in widths.items())
+        for top in range(0, len(rows), 2 * CLUSTER):
+            yield _Area(left, first, end, rows[top : top + 2 * CLUSTER])
 
 
 def _overwrites_own_operand(product: Product, area: _Area) -> bool:
@@ -141,33 +126,33 @@ def _overwrites_own_operand(product: Product, area: _Area) -> bool:
 
 
 def _traffic(product: Product) -> int:
-    """The fewest boxes that one matrix moves to and from device memory."""
-    side, depths = TILE // BOX, dict[tuple[bool, int, int], int]()
+    """The fewest TMA tiles that one matrix moves to and from device memory."""
+    side, depths = TILE // TMA_TILE, dict[tuple[bool, int, int], int]()
     other = product.a != product.b
-    for row, col, first, end in (product.tiles // BOX).tolist():
-        part = product.target(0, first * BOX)
+    for row, col, first, end in (product.tiles // TMA_TILE).tolist():
+        part = product.target(0, first * TMA_TILE)
         for line in ((False, row, part), (other, col, part)):
             depths[line] = max(depths.get(line, 0), end - first)
-    planes = 1 + product.mirror + sum(plane != product.a for _, plane in product.addends)
-    return sum(depths.values()) * side * (2 if product.b_low else 1) + len(product.tiles) * side**2 * planes
+    passes = 1 + product.mirror + sum(x != product.a for _, x in product.addends)
+    return sum(depths.values()) * side * (2 if product.b_low else 1) + len(product.tiles) * side**2 * passes
 
 
 def _job(product: Product, memory_cycles: float, area: _Area) -> _Job:
-    """`memory_cycles` is a column's share in a step. Where rows are few, it sets the pace."""
+    """`memory_cycles` is a column's share in a k step. Where rows are few, it sets the pace."""
     width = area.width
     b_holds_a = (product.a, product.a_low) == (product.b, product.b_low)
-    b_holds_a = b_holds_a and all(area.col <= strip.row < area.col + width for strip in area.strips)
-    strips = sorted(area.strips, key=lambda strip: -strip.width) + [Strip(0, 0)] * (2 * CLUSTER - len(area.strips))
-    blocks = [(strips[n], strips[-1 - n]) for n in range(CLUSTER)]  # evens out a triangle
+    b_holds_a = b_holds_a and all(area.col <= own.row < area.col + width for own in area.rows)
+    rows = sorted(area.rows, key=lambda own: -own.width) + [WarpgroupTile(0, 0)] * (2 * CLUSTER - len(area.rows))
+    blocks = [(rows[n], rows[-1 - n]) for n in range(CLUSTER)]  # evens out a triangle
     products = max(a.width + b.width for a, b in blocks) * (3 if product.b_low else 1)
-    loads = (width + (0 if b_holds_a else len(area.strips))) * (2 if product.b_low else 1) / CLUSTER
+    loads = (width + (0 if b_holds_a else len(area.rows))) * (2 if product.b_low else 1) / CLUSTER
     busy = products * _PRODUCT * (_DIAGONAL if b_holds_a else 1)
     cost = _OVERHEAD + area.depth * max(busy, loads * _LOAD, _STEP, width * memory_cycles)
-    return _Job(area, cost, b_holds_a, tuple(field for block in blocks for strip in block for field in strip))
+    return _Job(area, cost, b_holds_a, tuple(field for block in blocks for own in block for field in own))
 
 
 def _level(queues: Sequence[_Queue], job: Callable[[_Area], _Job]) -> None:
-    """While it helps, gives half of the patch that ends last to the cluster that is free first."""
+    """While it helps, gives half of the tile that ends last to the cluster that is free first."""
     ends = [sum(one.cost for _, one in queue) for queue in queues]
     while True:
         last, free = ends.index(max(ends)), ends.index(min(ends))
