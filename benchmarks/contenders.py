@@ -1,4 +1,7 @@
-"""The ways to take a whole step, and what a worker process measures of one."""
+"""The ways to take a whole step, and what a worker process measures of one.
+
+The baseline imports this beside an older package, so nothing newer than `recipe` may be used on import.
+"""
 
 import gc
 import itertools
@@ -13,12 +16,11 @@ import torch
 from torch import Tensor
 
 import dmuon_fx as fx
-from dmuon_fx.kernels.launch import LAST, Replayer
 
 from . import peers
 from .measure import MOST_CALLS, Work, device_events, milliseconds, peak_bytes, seconds
 from .peers import LR, WEIGHT_DECAY, Params
-from .workloads import Shapes, overlapping_parameters, parameters
+from .workloads import Shapes, parameters
 
 Result = dict[str, Any]
 
@@ -52,11 +54,11 @@ def scheduled(tx: fx.Transform, params: Params) -> Work:
     return peers.in_turn(optimizer.step, scheduler.step)
 
 
-def _on_triton(params: Params) -> Work:
+def _on_backend(backend: str, params: Params) -> Work:
     step = in_place(recipe(), params)
 
     def forced() -> None:
-        with fx.use_backend("triton"):
+        with fx.use_backend(backend):
             step()
 
     return forced
@@ -74,6 +76,49 @@ def _clamp(update: Tensor, state: Any, leaf: fx.LeafView, limit: Tensor) -> tupl
     return torch.clamp(update, -limit, limit), state
 
 
+def _in_place_of_muon(hidden: fx.Transform, params: Params) -> Work:
+    """The whole recipe, with another chain for the hidden matrices."""
+    rest = fx.adamw_update(LR, weight_decay=WEIGHT_DECAY, decay_vectors=False)
+    branches = fx.partition({"muon": hidden, "adamw": rest}, fx.muon_labels)
+    return in_place(fx.chain(fx.segment_clip(1.0), fx.skip_nonfinite(), branches), params)
+
+
+def _hyperball(params: Params) -> Work:
+    return _in_place_of_muon(fx.chain(fx.momentum(0.95, nesterov=True), fx.newton_schulz(), fx.hyperball(LR)), params)
+
+
+def _centred(params: Params) -> Work:
+    centre = fx.matrixwise(lambda x: x - x.mean(-1, keepdim=True))
+    return _in_place_of_muon(fx.chain(centre, fx.muon_update(LR, weight_decay=WEIGHT_DECAY)), params)
+
+
+def _rearranged(ends: str | tuple[str, ...], view: fx.Rearrange, params: Params, **options: Any) -> Work:
+    return in_place(recipe(matrices={name: view for name in params if name.endswith(ends)}, **options), params)
+
+
+def _transposed(params: Params) -> Work:
+    """The hidden matrices and their gradients lie in memory by columns."""
+    for p in peers.labelled(params, "muon").values():
+        grad, p.grad = p.grad, None
+        p.data = p.data.mT.contiguous().mT
+        p.grad = grad.mT.contiguous().mT
+    return in_place(recipe(), params)
+
+
+_QKV = ("q_proj.weight", "k_proj.weight", "v_proj.weight")
+
+BASELINE = "baseline"
+"""`step_` of another checkout."""
+VARIANTS: dict[str, Callable[[Params], Work]] = {
+    "normuon": lambda params: in_place(recipe(normuon_beta=0.95), params),
+    "hyperball": _hyperball,
+    "centred": _centred,
+    "normuon-in-out": partial(_rearranged, "proj.weight", fx.Rearrange("i o -> o i"), normuon_beta=0.95),
+    "transposed": _transposed,
+    "heads-by-rows": partial(_rearranged, _QKV, fx.Rearrange("(heads d) i -> heads d i", d=128)),
+    "heads-by-columns": partial(_rearranged, "o_proj.weight", fx.Rearrange("o (heads d) -> heads o d", d=128)),
+    "torch": partial(_on_backend, "torch"),
+}
 OURS: dict[str, Callable[[Params], Work]] = {
     "step_": partial(in_place, recipe()),
     "new-gradients": _new_gradients,
@@ -81,10 +126,12 @@ OURS: dict[str, Callable[[Params], Work]] = {
     "optimizer": partial(scheduled, recipe()),
     "update": partial(pure, recipe()),
     "polar-express": partial(in_place, recipe(schedule=fx.POLAR_EXPRESS)),
-    "triton": _on_triton,
+    "triton": partial(_on_backend, "triton"),
+    **VARIANTS,
 }
 GRAM = "gram-newton-schulz"
 CONTENDERS: dict[str, Callable[[Params], Work]] = OURS | {
+    BASELINE: OURS["step_"],
     GRAM: partial(peers.whole_step, peers.gram_muon),
     "torch-muon": partial(peers.whole_step, peers.torch_muon),
     "adamw": lambda params: peers.in_turn(peers.clip(params), peers.adamw(params)),
@@ -107,7 +154,7 @@ def reserved() -> int:
 
 def first_step(name: str, shapes: Shapes, device: str) -> Result:
     """From building the optimizer to the end of its first step."""
-    params = overlapping_parameters(shapes, device)
+    params = parameters(shapes, device)
     start = time.perf_counter()
     step = CONTENDERS[name](params)
     seconds(step)
@@ -145,7 +192,8 @@ def profiled(name: str, shapes: Shapes, device: str) -> Result:
     seconds(step)
     if name not in OURS:
         return {"launches": len(device_events(step))}
-    with mock.patch.object(Replayer, "run", _one_at_a_time):
+    with mock.patch("dmuon_fx.kernels.launch.Launcher.prepare", lambda self, *_: self.run_one_by_one):
+        # On several streams, a pass's duration would include the products that run beside it.
         events = device_events(step)
     microseconds: dict[str, float] = {}
     for kernel, _, duration in events:
@@ -154,9 +202,3 @@ def profiled(name: str, shapes: Shapes, device: str) -> Result:
     moved = 28 * muon + 32 * adamw  # 4 of each are the clip's
     rate = {"pass TB/s": moved / microseconds["elementwise_pass"] / 1e6} if "elementwise_pass" in microseconds else {}
     return {"launches": len(events), "kernel microseconds": microseconds, **rate}
-
-
-def _one_at_a_time(self: Replayer, launches: Any, arena: Tensor, *_: Any) -> None:
-    """On several streams, a pass's duration would include the products that run beside it."""
-    for _lane, launch in sorted(launches, key=lambda entry: entry[0] == LAST):
-        launch(arena).run()

@@ -1,7 +1,7 @@
 """The whole step (clip, Muon and AdamW in float32) on the five workloads, beside other libraries.
 
 First, processes compile side by side, as many as memory allows, which gives the times to first step. Then they
-take turns on the idle GPU, which gives the rest.
+take turns on the idle GPU, which gives the rest. `--quick` gives only the step's time, in about a minute and a half.
 """
 
 import argparse
@@ -18,15 +18,18 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .contenders import CONTENDERS, GRAM, OURS, Result, elements, first_step, profiled, timing
+import dmuon_fx
+
+from .contenders import BASELINE, CONTENDERS, GRAM, OURS, VARIANTS, Result, elements, first_step, profiled, timing
 from .measure import print_table
 from .workers import Memory, Worker
-from .workloads import WORKLOADS, Shapes, gpt2
+from .workloads import WORKLOADS, Shapes, gpt2, mlp
 
 COLUMNS = {
     "ms": "Wall time, ms",
@@ -39,6 +42,8 @@ COLUMNS = {
 }
 _CONTEXT = 0.7e9  # GPU memory that a process takes just by using CUDA
 _SAME_KERNELS = ("new-gradients", "optimizer")  # as step_
+_QUICK = ("step_", "optimizer", "triton", *VARIANTS)
+_VARIED = ("gpt2-124m", "qwen3-0.6b")  # the variants need attention layers, and small models show their costs most
 
 
 class Benchmark:
@@ -46,6 +51,9 @@ class Benchmark:
         self.args, self.workloads, self.caches = args, workloads, caches
         self.results: dict[str, dict[str, Result]] = defaultdict(lambda: defaultdict(dict))
         self.gpu = args.device == "cuda"
+        if args.baseline:  # only its package: the benchmark stays this one
+            (caches / "packages").mkdir()
+            (caches / "packages" / "dmuon_fx").symlink_to((args.baseline / "dmuon_fx").resolve(strict=True))
         free, self.machine = torch.inf, "the CPU"
         if self.gpu:
             with closing(self.worker("probe")) as worker:
@@ -54,35 +62,60 @@ class Benchmark:
         self.turns: list[tuple[Worker, list[str], str]] = []
         self._start, self._lock = time.perf_counter(), threading.Lock()
 
-    def worker(self, cache: str) -> Worker:
-        return Worker(self.caches / cache, self.args.patience)
+    def worker(self, cache: str, baseline: bool = False) -> Worker:
+        worker = Worker(self.caches / cache, self.args.patience, self.caches / "packages" if baseline else None)
+        if baseline and (found := worker.call(_package)) != (self.args.baseline / "dmuon_fx").resolve():
+            raise RuntimeError(f"the baseline's process imported {found}")
+        return worker
+
+    def _contenders(self, workload: str) -> list[str]:
+        """Those that share one process for this workload."""
+        varied = workload in _VARIED or not any(name in _VARIED for name in self.workloads)
+        own = (GRAM, BASELINE)
+        return [name for name in self.args.contenders if name not in own and (varied or name not in VARIANTS)]
 
     def compile(self) -> None:
-        """Leaves in `turns` a ready process for each workload, and one more for gram-newton-schulz."""
+        """Leaves in `turns` a ready process for each workload, and more for gram-newton-schulz and the baseline."""
         names, first = self.args.contenders, next(iter(self.workloads))
         largest_first = sorted(self.workloads, key=lambda workload: -sum(elements(self.workloads[workload])))
-        others = [name for name in names if name != GRAM]
         with ThreadPoolExecutor(64) as pool:
             jobs = [pool.submit(self._prepare_gram, workload) for workload in largest_first if GRAM in names]
-            time.sleep(self.gpu)  # they take longest, so they get memory first
-            pairs = [(name, first) for name in others if name not in _SAME_KERNELS]
+            time.sleep(bool(jobs))  # they take longest, so they get memory first
+            pairs = [(name, first) for name in self._contenders(first) if name not in _SAME_KERNELS]
+            pairs += [(BASELINE, first)] * (BASELINE in names)
             everywhere = [name for name, _ in pairs if name == "step_" or self.args.all_first_steps]
-            pairs += [(name, workload) for name in everywhere for workload in largest_first if workload != first]
-            colds = {pair: pool.submit(self._first_steps, *pair) for pair in pairs}
-            for workload in self.workloads if others else ():
-                needed = [job for (_, of), job in colds.items() if of in (first, workload)]
-                jobs.append(pool.submit(self._prepare, others, workload, needed))
+            if not self.args.quick:
+                others = [workload for workload in largest_first if workload != first]
+                pairs += [(name, w) for name in everywhere for w in others if name in self._contenders(w)]
+            colds = {
+                pair: pool.submit(self._warm_up if self.args.quick else self._first_steps, *pair) for pair in pairs
+            }
+            for workload in self.workloads:
+                if BASELINE in names:
+                    jobs.append(pool.submit(self._prepare, [BASELINE], workload, [colds[BASELINE, first]]))
+                if own := self._contenders(workload):
+                    needed = [job for (_, of), job in colds.items() if of in (first, workload)]
+                    jobs.append(pool.submit(self._prepare, own, workload, needed))
         for job in (*jobs, *colds.values()):
             job.result()
+        # Those that are compared take their turns together, since a GPU's speed drifts. Graphs of gram's hold memory.
+        self.turns.sort(
+            key=lambda turn: (turn[1] != [GRAM], list(self.workloads).index(turn[2]), turn[1] != [BASELINE])
+        )
+
+    def _warm_up(self, name: str, workload: str) -> None:
+        """Only fills the shared caches."""
+        with self.memory.claim(self._need(name, workload)), closing(self.worker("shared", name == BASELINE)) as worker:
+            self._try(worker, first_step, name, workload)
 
     def _first_steps(self, name: str, workload: str, columns: Sequence[str] = ("cold s", "warm s")) -> None:
         cache = f"{name}-{workload}"
         with self.memory.claim(self._need(name, workload)):
             for column in columns:
-                with closing(self.worker(cache)) as worker:
+                with closing(self.worker(cache, name == BASELINE)) as worker:
                     if result := self._try(worker, first_step, name, workload):
                         self._record(name, workload, {column: result["seconds"]})
-        if name in OURS and (self.caches / cache).exists():
+        if name in (*OURS, BASELINE) and (self.caches / cache).exists():
             shutil.copytree(self.caches / cache, self.caches / "shared", copy_function=_link, dirs_exist_ok=True)
 
     def _prepare_gram(self, workload: str) -> None:
@@ -92,13 +125,13 @@ class Benchmark:
                 return worker.close()
             self.memory.keep(result["reserved"] + _CONTEXT)
         self._record(GRAM, workload, {"cold s": result["seconds"]})
-        self.turns.insert(0, (worker, [GRAM], workload))  # first, since its graphs hold memory
-        if self.args.all_first_steps or workload == next(iter(self.workloads)):
+        self.turns.append((worker, [GRAM], workload))
+        if not self.args.quick and (self.args.all_first_steps or workload == next(iter(self.workloads))):
             self._first_steps(GRAM, workload, ["warm s"])
 
     def _prepare(self, names: list[str], workload: str, compiling: list[Future[None]]) -> None:
         wait(compiling)
-        worker, working = self.worker("shared"), []
+        worker, working = self.worker("shared", BASELINE in names), []
         self.memory.keep(_CONTEXT)
         for name in names:
             with self.memory.claim(self._need(name, workload)):
@@ -110,11 +143,11 @@ class Benchmark:
 
     def measure(self) -> None:
         for worker, names, workload in self.turns:
-            for measurement in (timing, profiled) if self.gpu else (timing,):
+            for measurement in (timing, profiled) if self.gpu and not self.args.quick else (timing,):
                 for name in names:
                     if result := self._try(worker, measurement, name, workload):
                         self._record(name, workload, result)
-                    elif name == GRAM or measurement is profiled:
+                    elif name in (GRAM, BASELINE) or measurement is profiled:
                         break
                     else:
                         worker = self._replace(worker)
@@ -127,11 +160,11 @@ class Benchmark:
 
     def _need(self, name: str, workload: str) -> float:
         """A generous estimate of `first_step`'s GPU memory."""
-        shapes = self.workloads[workload]
-        muon, adamw = elements(shapes)
-        moments, buffer = 4 * muon + 8 * adamw, 4 * max(map(torch.Size.numel, map(torch.Size, shapes.values())))
+        muon, adamw = elements(self.workloads[workload])
+        moments = 4 * muon + 8 * adamw
         extra = {GRAM: 6 * muon, "update": moments + 8 * (muon + adamw), "new-gradients": 4 * (muon + adamw)}
-        return _CONTEXT + buffer + moments + min(10 * muon, 2**32) + extra.get(name, 0)
+        extra |= dict.fromkeys(VARIANTS, 4 * muon)
+        return _CONTEXT + 8 * (muon + adamw) + moments + min(10 * muon, 2**32) + extra.get(name, 0)
 
     def _try(self, worker: Worker, measurement: Callable[..., Result], name: str, workload: str) -> Result | None:
         try:
@@ -159,7 +192,10 @@ class Benchmark:
                 print_table(["", *self.workloads], rows)
             if column == "ms" and all(table.get(GRAM, [None])):
                 print(f"\nSpeed, as a multiple of {GRAM}'s\n")
-                print_table(["", *self.workloads, "geometric mean"], _speedups(table))
+                print_table(["", *self.workloads, "geometric mean, without mlp"], _speedups(table, [*self.workloads]))
+            if column == "ms" and "step_" in table and len(table) > 1:
+                print("\nTime, as a multiple of step_'s\n")
+                print_table(["", *self.workloads], _multiples(table))
 
 
 def _link(source: str, target: str) -> None:
@@ -172,9 +208,22 @@ def _pairs(result: Result) -> list[str]:
     return [f"| {value} {key}" for key, value in result.items()]
 
 
-def _speedups(times: dict[str, list[Any]]) -> list[list[object]]:
+def _speedups(times: dict[str, list[Any]], workloads: list[str]) -> list[list[object]]:
     ratios = {name: [a / b for a, b in zip(times[GRAM], row, strict=True)] for name, row in times.items() if all(row)}
-    return [[name, *row, statistics.geometric_mean(row)] for name, row in ratios.items()]
+    counted = [name != "mlp" or len(workloads) == 1 for name in workloads]  # its time is all the host's
+    return [[name, *row, statistics.geometric_mean(compress(row, counted))] for name, row in ratios.items()]
+
+
+def _multiples(times: dict[str, list[Any]]) -> list[list[object]]:
+    return [
+        [name, *(f"{a / b:.3f}" if a and b else "" for a, b in zip(row, times["step_"], strict=True))]
+        for name, row in times.items()
+        if name != "step_"
+    ]
+
+
+def _package() -> Path:
+    return Path(dmuon_fx.__file__).resolve().parent
 
 
 def _describe_gpu() -> tuple[float, str]:
@@ -182,15 +231,20 @@ def _describe_gpu() -> tuple[float, str]:
 
 
 def main() -> None:
-    known = WORKLOADS | {"tiny": gpt2(2, 64, vocabulary=256, positions=64)}
+    usual = WORKLOADS | {"mlp": mlp(784, 512, 512, 10)}
+    known = usual | {"tiny": gpt2(2, 128, vocabulary=256, positions=64)}
+    offered = [name for name in CONTENDERS if name != BASELINE]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=known, default=list(WORKLOADS))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--workloads", nargs="+", choices=known, default=list(usual))
+    parser.add_argument("--contenders", nargs="+", choices=offered, help="by default all, or fewer with --quick")
+    parser.add_argument("--baseline", type=Path, metavar="DIR", help="another checkout, whose step_ is timed too")
+    parser.add_argument("--quick", action="store_true", help="no first steps and no profiles")
     parser.add_argument("--json", type=Path, help="rewritten as each result comes")
     parser.add_argument("--all-first-steps", action="store_true", help="by default most get only the first workload")
     parser.add_argument("--patience", type=float, default=150, help="seconds until one measurement is given up")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     args = parser.parse_args()
+    args.contenders = [BASELINE] * bool(args.baseline) + list(args.contenders or (_QUICK if args.quick else offered))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         benchmark = Benchmark(args, {name: known[name] for name in args.workloads}, Path(caches))
         benchmark.compile()

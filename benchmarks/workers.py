@@ -3,12 +3,14 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 T = TypeVar("T")
 
@@ -16,14 +18,21 @@ _CACHES = ("TRITON_CACHE_DIR", "DMUON_FX_CACHE", "TORCHINDUCTOR_CACHE_DIR", "QUA
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch"])
+_starting = threading.Lock()
 
 
 class Worker:
-    """A process that runs functions on request. If one crashes or hangs, no other process is harmed."""
+    """A process that runs functions on request. If one crashes or hangs, no other process is harmed.
 
-    def __init__(self, cache: Path | None, patience: float) -> None:
+    It looks for packages in `packages` first.
+    """
+
+    def __init__(self, cache: Path | None, patience: float, packages: Path | None = None) -> None:
         self._pool, self._patience = ProcessPoolExecutor(1, _context), patience
-        self._pid = self._pool.submit(_use_cache, cache).result()
+        # A new process takes over this one's path, before it imports anything of ours.
+        with _starting, mock.patch.object(sys, "path", [str(packages), *sys.path] if packages else sys.path):
+            started = self._pool.submit(_use_cache, cache)
+        self._pid = started.result()
 
     def call(self, fn: Callable[..., T], *args: Any, patience: float = 0) -> T:
         return self._pool.submit(fn, *args).result(patience or self._patience)

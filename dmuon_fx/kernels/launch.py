@@ -97,14 +97,15 @@ class Launcher:
     def prepare(self, arena: Tensor, variant: Hashable) -> _Step:
         """Compiles all kernels, and launches none. For one arena and `variant`, their calls must always be the same."""
         if not arena.is_cuda:
-            return self._interpret
+            return self.run_one_by_one
         key = arena.data_ptr(), variant
         steps = self._prepared[key] = self._prepared.pop(key, None) or self._build(arena, variant)
         if len(self._prepared) > _MOST_ARENAS:
             del self._prepared[next(iter(self._prepared))]
         return steps
 
-    def _interpret(self, arena: Tensor) -> None:
+    def run_one_by_one(self, arena: Tensor) -> None:
+        """On the current stream alone, as Triton's interpreter needs."""
         with _interpreter:
             for _, launch in sorted(self._launches, key=lambda entry: entry[0] == LAST):
                 launch(arena).run()
