@@ -94,6 +94,7 @@ def test_the_callers_own_graph_replays_the_step_with_a_live_lr(backend):
     assert_identical((params, state), (twin, twin_state))
 
 
+@pytest.mark.slow
 @pytest.mark.interpreter
 def test_parameters_and_state_may_move_between_steps(target):
     params, tx = {path: torch.nn.Parameter(p) for path, p in model(target.device).items()}, recipe()
@@ -182,7 +183,7 @@ def test_a_step_sees_every_change_of_value_or_address_among_repeated_ones(target
 @pytest.mark.interpreter
 def test_the_kernels_python_calls_do_not_grow_with_the_leaves(target, monkeypatch):
     if not target.gpu_kernels:
-        pytest.skip("other engines make calls for each batch")
+        pytest.skip("other backends make calls for each batch")
     monkeypatch.setattr("dmuon_fx.kernels.launch.Launcher.prepare", lambda *_: id)  # the interpreter is Python too
     calls = []
     for layers in (3, 60):

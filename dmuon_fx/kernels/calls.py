@@ -105,8 +105,10 @@ class HostCall:
 Call: TypeAlias = TritonCall | CubinCall | HostCall
 
 Launch: TypeAlias = Callable[[Tensor], Call]
-"""From the arena to a call, always of one kind. A graph keeps only a kernel's addresses, so the launch must own every
-tensor that it passes outside the arena."""
+"""From the arena to a call, always of one kind and with no side effect.
+
+A graph keeps only addresses, so a kernel's launch must own every tensor that it passes from outside the arena.
+"""
 
 
 def in_thread(work: Callable[[], T]) -> "Future[T]":

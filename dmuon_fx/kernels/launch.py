@@ -96,10 +96,9 @@ class Launcher:
 
     def prepare(self, arena: Tensor, variant: Hashable) -> _Step:
         """Compiles all kernels, and launches none. For one arena and `variant`, their calls must always be the same."""
-        if not arena.is_cuda:
-            return self.run_one_by_one
         key = arena.data_ptr(), variant
-        steps = self._prepared[key] = self._prepared.pop(key, None) or self._build(arena, variant)
+        steps = self._prepared.pop(key) if key in self._prepared else self._build(arena, variant)
+        self._prepared[key] = steps
         if len(self._prepared) > _MOST_ARENAS:
             del self._prepared[next(iter(self._prepared))]
         return steps
@@ -110,13 +109,13 @@ class Launcher:
             for _, launch in sorted(self._launches, key=lambda entry: entry[0] == LAST):
                 launch(arena).run()
 
-    def _build(self, arena: Tensor, variant: Hashable) -> _Steps:
+    def _build(self, arena: Tensor, variant: Hashable) -> _Step:
         calls = [launch(arena) for _, launch in self._launches]
-        if not self._captured:
+        if arena.is_cuda and not self._captured:
             _record_stream(calls, arena)
             if all(variant != known for _, known in self._prepared):
                 compile_side_by_side(calls)
-        if not torch.version.hip:
+        if arena.is_cuda and not torch.version.hip:
             try:
                 return self._through_driver(calls)
             except DriverError as error:
@@ -124,7 +123,8 @@ class Launcher:
         for call in calls:
             if not isinstance(call, HostCall):
                 call.compile()
-        return _Steps(*_by_stream((stream, partial(_run, launch)) for stream, launch in self._launches))
+        steps = ((stream, partial(_run, launch)) for stream, launch in self._launches)
+        return _Steps(*_by_stream(steps)) if arena.is_cuda else self.run_one_by_one
 
     def _through_driver(self, calls: Sequence[Call]) -> _Steps:
         if not driver.is_available():

@@ -86,7 +86,8 @@ def _compile_in_child(source: Source) -> bytes:
 def main(source: Source) -> None:
     """The child. It fills the cache itself, since its parent may end first."""
     gc.disable()  # tracing makes millions of objects, and little garbage
-    sys.modules.update(torch=None, jax=None)  # type: ignore[arg-type]  # the DSL would spend seconds importing them
+    # The DSL does not need these here, and would spend seconds importing them.
+    sys.modules.update(torch=None, jax=None)  # type: ignore[call-overload]
     from cutlass import cute
 
     kernel = getattr(import_module(f".{source.module}", __package__), source.name)(*source.constants)
