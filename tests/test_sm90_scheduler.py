@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 import dmuon_fx as fx
-from dmuon_fx.kernels.syrk.product import Matrices, Product, Region
+from dmuon_fx.kernels.syrk.product import MatrixBatch, Product, Region
 from dmuon_fx.kernels.syrk.sm90.interface import TMA_TILE, ClusterTile
 from dmuon_fx.kernels.syrk.sm90.scheduler import usable_clusters, work_table
 from dmuon_fx.kernels.syrk.tiled_polar import TiledPolar
@@ -44,9 +44,9 @@ def test_every_tma_tile_is_computed_once(stack, clusters):
 
 @pytest.mark.parametrize(("batch", "side"), [(1, 1024), (64, 512), (5, 4096)])
 def test_the_busiest_block_has_little_more_than_its_share(batch, side):
-    x = Matrices(Region(0), 0, batch, side, 4096)
+    x = MatrixBatch(Region(0), 0, batch, side, 4096)
     table = work_table(
-        Product(x, x, Matrices(Region(0), 0, batch, side, side), lower_triangle(side, 128, 4096), lower=True), 66
+        Product(x, x, MatrixBatch(Region(0), 0, batch, side, side), lower_triangle(side, 128, 4096), lower=True), 66
     )
     tma_tiles = table[..., len(ClusterTile._fields) + 1 :: 2].sum(1).reshape(-1, 2).sum(1)
     assert tma_tiles.max() <= tma_tiles.sum() / 132 + 4
@@ -54,9 +54,9 @@ def test_the_busiest_block_has_little_more_than_its_share(batch, side):
 
 def test_only_sums_too_long_for_the_cache_start_midway():
     for depth, midway in ((1024, False), (16384, True)):
-        x = Matrices(Region(0), 0, 40, 1024, depth)
+        x = MatrixBatch(Region(0), 0, 40, 1024, depth)
         table = work_table(
-            Product(x, x, Matrices(Region(0), 0, 40, 1024, 1024), lower_triangle(1024, 128, depth), lower=True), 66
+            Product(x, x, MatrixBatch(Region(0), 0, 40, 1024, 1024), lower_triangle(1024, 128, depth), lower=True), 66
         )
         skips = {tile.skip for tile, _ in entries(table)}
         assert (skips != {0}) == midway and max(skips) < depth // TMA_TILE
@@ -87,7 +87,7 @@ def test_no_cluster_tile_writes_what_another_reads(batch, side):
 
 @pytest.mark.parametrize(("processors", "clusters"), [(132, 58), (78, 34), (16, 7), (1, 1)])
 def test_a_product_leaves_other_streams_a_share_of_any_device(processors, clusters):
-    x = Matrices(Region(0), 0, 64, 1024, 1024)
-    product = Product(x, x, Matrices(Region(0), 0, 64, 1024, 1024), lower_triangle(1024, 128, 1024), lower=True)
+    x = MatrixBatch(Region(0), 0, 64, 1024, 1024)
+    product = Product(x, x, MatrixBatch(Region(0), 0, 64, 1024, 1024), lower_triangle(1024, 128, 1024), lower=True)
     assert len(work_table(product, usable_clusters(product, processors, alone=False))) == clusters
     assert usable_clusters(product, processors, alone=True) == max(processors // 2, 1)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...calls import CubinCall, Launch, in_thread
 from ...driver import Argument, Cubin, TensorMap
-from ..product import DITHER_STEPS, TILE, BlockFactor, Matrices, Product
+from ..product import DITHER_STEPS, TILE, BlockFactor, MatrixBatch, Product
 from ..triton_products import TritonKernels
 from .cubins import Source, load_or_compile
 from .interface import (
@@ -88,12 +88,12 @@ class HopperKernels(TritonKernels):
         return launch
 
 
-def _tensor_map(x: Matrices, arena: Tensor) -> TensorMap:
+def _tensor_map(x: MatrixBatch, arena: Tensor) -> TensorMap:
     shape, strides = (x.batch, x.rows, x.cols), (x.rows * x.cols, x.cols, 1)
     return TensorMap(arena.data_ptr() + x.offset, torch.float16, shape, strides, (1, TMA_TILE, TMA_TILE), 128)
 
 
-def _strided(x: Matrices, arena: Tensor) -> list[Argument]:
+def _strided(x: MatrixBatch, arena: Tensor) -> list[Argument]:
     """Its address, and its strides by matrix and by row."""
     address = arena.data_ptr() + x.offset
     return [struct.pack("Q", address), struct.pack("q", x.rows * x.cols), struct.pack("i", x.cols)]
