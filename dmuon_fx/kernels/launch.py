@@ -178,8 +178,8 @@ def _run(launch: Launch, arena: Tensor) -> None:
 
 def _record_stream(calls: Iterable[Call], arena: Tensor) -> None:
     """A launch's own tables may come from another stream, which must not reuse them while this one reads them."""
-    stream = torch.cuda.current_stream(arena.device)
+    stream, scratch = torch.cuda.current_stream(arena.device), arena.untyped_storage().data_ptr()
     for call in calls:
         for x in () if isinstance(call, HostCall) else call.arguments:
-            if isinstance(x, Tensor) and x.is_cuda:
+            if isinstance(x, Tensor) and x.is_cuda and x.untyped_storage().data_ptr() != scratch:
                 x.record_stream(stream)

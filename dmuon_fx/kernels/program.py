@@ -4,10 +4,9 @@ All scratch is one allocation, the arena, taken for the length of a run. The lau
 table of addresses, so a CUDA graph of them stays valid for as long as the arena lands in the same place.
 """
 
-import struct
+from array import array
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
-from itertools import chain
 from threading import Lock
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..cache import addresses_of
 from ..capture import keep_for_replay
 from ..selection import Selection
 from .launch import Launch, Launcher, Stream, TritonCall, queue_of
@@ -26,6 +26,7 @@ _WARPS = 8
 # An arena this small stays with its queue: among small allocations, it would seldom land in one place.
 _KEPT_BYTES = 4 << 20
 _MOST_QUEUES = 8
+_MOST_FILLS = 3  # so many numbers are written one by one sooner than a table is uploaded
 
 
 def aligned_size(size: int) -> int:
@@ -33,15 +34,16 @@ def aligned_size(size: int) -> int:
 
 
 class _Recipe(NamedTuple):
-    """How a run's arguments become its table."""
+    """How a run's pointers become its table."""
 
     pools: list[tuple[int, Selection]]
-    arguments: struct.Struct
-    """A pointer for each base of an address, then each number's value."""
     bases: np.ndarray
+    """For each entry, the pointer that its offset is added to."""
     offsets: np.ndarray
     arrays: np.ndarray
+    """The entries that decide whether a pass can use vector loads, pass after pass."""
     passes: np.ndarray
+    """Where each pass starts in `arrays`."""
 
 
 class _Queue:
@@ -51,10 +53,13 @@ class _Queue:
         with torch.inference_mode(False):  # or a later step outside that mode could not write these
             self.table = torch.empty(entries + (numbers + 1) // 2, dtype=torch.int64, device=device)
             self.arena = torch.empty(scratch, dtype=torch.uint8, device=device) if scratch <= _KEPT_BYTES else None
-        self.arguments = b""
-        """Those that the table was last written for."""
-        self.aligned: tuple[bool, ...] = ()
+            self.floats = self.table[entries:].view(torch.float32)[:numbers]
+            self.float_cells = self.floats.view(torch.int32).unbind()
         self.launcher = launcher
+        # What the table was last written for, with the floats by their bits.
+        self.pointers = b""
+        self.float_bits: list[int] = []
+        self.aligned: tuple[bool, ...] = ()
 
 
 class Program:
@@ -71,7 +76,7 @@ class Program:
         self._numbers = numbers
         self._operands: dict[tuple[int, int], int] = {}
         self._entries: list[Address] = []
-        self._arrays: list[list[int]] = []  # for each pass, the entries that decide whether it can use vectors
+        self._arrays: list[list[int]] = []
         self._queues: dict[object, _Queue] = {}
         self._running = Lock()
 
@@ -120,22 +125,23 @@ class Program:
         pools: Sequence[Sequence[Tensor]],
         numbers: Sequence[Tensor | float] = (),
         ready: Callable[[], None] | None = None,
+        arena: Tensor | None = None,
     ) -> Tensor:
-        """Returns the arena, good until the next run. `ready` is called when all that is left is to launch."""
+        """Returns the arena, good until the next run. `ready` is called when all that is left is to launch.
+
+        The caller may bring the arena: a whole allocation of at least `scratch` bytes.
+        """
         device, recipe = self.kernels.device, self._recipe
         with self._running, torch.cuda.device(self._device_index):
             name = queue_of(device)
             queue = self._queue = self._queues.get(name) or self._new_queue(name)
-            arena = torch.empty(self.scratch, dtype=torch.uint8, device=device) if queue.arena is None else queue.arena
-            first_float = queue.table.data_ptr() + 8 * len(self._entries)
-            arguments = recipe.arguments.pack(
-                0,
-                arena.data_ptr(),
-                *[first_float + 4 * i if isinstance(x, float) else x.data_ptr() for i, x in enumerate(numbers)],
-                *map(Tensor.data_ptr, chain(*[used.take(pools[pool]) for pool, used in recipe.pools])),
-                *[x if isinstance(x, float) else 0.0 for x in numbers],
-            )
-            upload = None if arguments == queue.arguments else self._upload(queue, arguments)
+            arena = self._arena_for(queue, arena)
+            first = queue.floats.data_ptr()
+            own = [first + 4 * i if isinstance(x, float) else x.data_ptr() for i, x in enumerate(numbers)]
+            operands = [addresses_of(pools[pool], used) for pool, used in recipe.pools]
+            pointers = b"".join([array("q", [0, arena.data_ptr(), *own]), *operands])
+            floats = array("f", [x if isinstance(x, float) else 0.0 for x in numbers])
+            upload = self._write_table(queue, pointers, array("i", floats.tobytes()).tolist())
             launch = queue.launcher.prepare(arena, queue.aligned)
             if name is None:
                 keep_for_replay(upload, self.launches)
@@ -146,18 +152,25 @@ class Program:
 
     def floats(self) -> Tensor:
         """For a launch: the numbers that were given as floats."""
-        return self._queue.table[len(self._entries) :].view(torch.float32)[: self._numbers]
+        return self._queue.floats
 
     @cached_property
     def _recipe(self) -> _Recipe:
         fixed = FIRST_OPERAND + self._numbers
         pools = [(pool, self.used(pool)) for pool in sorted({pool for pool, _ in self._operands})]
         in_pool_order = [*range(fixed), *(fixed + self._operands[key] for key in sorted(self._operands))]
-        arguments = struct.Struct(f"{len(in_pool_order)}P{self._numbers}d")
         bases, offsets = np.array(self._entries, dtype=np.int64).reshape(-1, 2).T.copy()
         arrays = np.array([entry for entries in self._arrays for entry in entries], dtype=np.int64)
         passes = np.cumsum([0, *map(len, self._arrays)])[:-1]
-        return _Recipe(pools, arguments, np.argsort(in_pool_order)[bases], offsets, arrays, passes)
+        return _Recipe(pools, np.argsort(in_pool_order)[bases], offsets, arrays, passes)
+
+    def _arena_for(self, queue: _Queue, given: Tensor | None) -> Tensor:
+        if given is not None:
+            assert len(given) >= self.scratch and not given.storage_offset()
+            return given[: self.scratch]
+        if queue.arena is not None:
+            return queue.arena
+        return torch.empty(self.scratch, dtype=torch.uint8, device=self.kernels.device)
 
     def _new_queue(self, name: Hashable) -> _Queue:
         launcher = Launcher(self.launches, captured=name is None)
@@ -166,15 +179,26 @@ class Program:
             self._queues = dict([*self._queues.items(), (name, queue)][-_MOST_QUEUES:])
         return queue
 
-    def _upload(self, queue: _Queue, arguments: bytes) -> Tensor:
-        _, _, bases, offsets, arrays, passes = self._recipe
+    def _write_table(self, queue: _Queue, pointers: bytes, float_bits: list[int]) -> Tensor | None:
+        """Returns the host's copy, if it had to be uploaded."""
+        moved = pointers != queue.pointers
+        if not moved and float_bits == queue.float_bits:
+            return None
+        queue.pointers = b""  # in case of an interrupt
+        changed = [] if moved else [i for i, bits in enumerate(float_bits) if bits != queue.float_bits[i]]
+        upload = self._upload(queue, pointers, float_bits) if moved or len(changed) > _MOST_FILLS else None
+        if upload is None:
+            for i in changed:
+                queue.float_cells[i].fill_(float_bits[i])
+        queue.float_bits, queue.pointers = float_bits, pointers
+        return upload
+
+    def _upload(self, queue: _Queue, pointers: bytes, float_bits: list[int]) -> Tensor:
+        _, bases, offsets, arrays, passes = self._recipe
         upload = torch.empty(queue.table.shape, dtype=torch.int64, device="cpu", pin_memory=queue.table.is_cuda)
-        host, words = upload.numpy(), np.frombuffer(arguments, np.int64)
-        table, floats = host[: len(bases)], host[len(bases) :].view(np.float32)
-        np.add(words.take(bases), offsets, out=table)
-        floats[: self._numbers] = words[len(words) - self._numbers :].view(np.float64)
-        aligned = tuple((np.bitwise_or.reduceat(table.take(arrays), passes) % 16 == 0).tolist())
-        queue.arguments = b""  # in case of an interrupt
+        host = upload.numpy()
+        table = np.add(np.frombuffer(pointers, np.int64).take(bases), offsets, out=host[: len(bases)])
+        host[len(bases) :].view(np.int32)[: self._numbers] = float_bits
         queue.table.copy_(upload, non_blocking=True)
-        queue.aligned, queue.arguments = aligned, arguments
+        queue.aligned = tuple((np.bitwise_or.reduceat(table.take(arrays), passes) % 16 == 0).tolist())
         return upload
