@@ -114,15 +114,15 @@ def test_a_host_call_may_run_another_program_or_raise(kernels):
 
 
 @pytest.mark.gpu
-def test_a_warm_step_launches_its_kernels_as_graphs(kernels):
+def test_a_warm_step_launches_all_its_products_as_one_graph(kernels):
     tx, params = recipe(), model()
     grads, state = random_like(params), tx.init(params)
     tx.step_(grads, state, params)
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
         tx.step_(grads, state, params)
         torch.cuda.synchronize()
-    names = [event.name for event in profiler.events()]
-    assert "cuGraphLaunch" in names and "cuLaunchKernelEx" not in names
+    products = [event for event in profiler.events() if "syrk" in event.name.lower()]
+    assert len(products) > 10 and len({event.id for event in products}) == 1  # the id is that of the host's call
 
 
 @pytest.mark.gpu
