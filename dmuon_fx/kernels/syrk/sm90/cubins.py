@@ -6,6 +6,7 @@ start does not import it at all.
 
 import gc
 import hashlib
+import inspect
 import os
 import shlex
 import subprocess
@@ -16,7 +17,7 @@ from functools import cache
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _HERE = Path(__file__).resolve().parent
 _ENTRY = b".entry "
@@ -83,9 +84,22 @@ def _compile_in_child(source: Source) -> bytes:
     return child.stdout[child.stdout.index(_ENTRY) :]
 
 
+def _cache_source_positions() -> None:
+    """DSL 4.5 looks up a source position for each operation, which takes a quarter of its time. They repeat."""
+    look_up, known = inspect.getframeinfo, {}
+
+    def cached(frame: Any, context: int = 1) -> inspect.Traceback:
+        if (key := (frame.f_code, frame.f_lasti, context)) not in known:
+            known[key] = look_up(frame, context)
+        return known[key]
+
+    inspect.getframeinfo = cached
+
+
 def main(source: Source) -> None:
     """The child. It fills the cache itself, since its parent may end first."""
     gc.disable()  # tracing makes millions of objects, and little garbage
+    _cache_source_positions()
     # The DSL does not need these here, and would spend seconds importing them.
     sys.modules.update(torch=None, jax=None)  # type: ignore[call-overload]
     from cutlass import cute
