@@ -6,6 +6,7 @@ cannot be built.
 
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import takewhile, zip_longest
 from threading import RLock, get_ident
@@ -51,7 +52,8 @@ def queue_of(device: torch.device) -> Hashable:
     return get_ident(), torch._C._cuda_getCurrentRawStream(device.index)
 
 
-class _Steps(NamedTuple):
+@dataclass(frozen=True)
+class _Steps:
     """Each branch runs on a side stream, and `last` on the current one after them all."""
 
     branches: Sequence[Sequence[_Step]]
