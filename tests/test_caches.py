@@ -224,6 +224,7 @@ threading.Thread(target=train).start()
 """
 
 
+@pytest.mark.slow
 def test_a_thread_trains_after_the_main_one_has_ended():
     result = subprocess.run([sys.executable, "-c", _AFTER_MAIN], capture_output=True, text=True, check=True)
     assert result.stdout.split() == ["1", "0.9"], result.stderr

@@ -277,7 +277,6 @@ def test_momentum_keeps_its_derivative_where_gradient_and_moment_are_zero():
     assert torch.func.grad(second_update)(zero) == 0.5
 
 
-@pytest.mark.interpreter
 @pytest.mark.parametrize("state_dtype", [None, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("size", [1e21, 2e38, torch.finfo(torch.float32).max])
 def test_huge_finite_gradients_leave_finite_state_and_weights(size, state_dtype, target):

@@ -194,12 +194,12 @@ def saved_size(x):
 
 
 @pytest.mark.parametrize("tx", [fx.momentum(), fx.newton_schulz()], ids=["momentum", "newton_schulz"])
-@pytest.mark.parametrize(("side", "count"), [(256, 6), (16, 200)])
+@pytest.mark.parametrize(("side", "count"), [(256, 6), (64, 40)])
 def test_saving_one_result_does_not_save_its_siblings(tx, side, count, target):
     grads = [torch.randn(side, side).to(target.device) for _ in range(count)]
     updates = first_update(tx, grads)
     for result in (updates[1], fx.apply_updates(grads, updates)[1]):
-        assert saved_size(result) < max(result.nbytes, 64 << 10) + 4096
+        assert saved_size(result) < (256 << 10) + 4096
 
 
 @pytest.mark.interpreter

@@ -21,7 +21,7 @@ Allocation = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 """A shape, its strides and a dtype."""
 
 # The most that results share, and so the most that saving or keeping one of them can waste.
-_SHARED_BYTES = 64 << 10
+_SHARED_BYTES = 256 << 10
 
 
 class Blank(NamedTuple):

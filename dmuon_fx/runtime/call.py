@@ -1,8 +1,9 @@
 """From a call's pytrees to a flat step, and back."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import cache
 from itertools import chain, compress, count, repeat
 from operator import is_, is_not
 from typing import Any, NoReturn
@@ -20,13 +21,13 @@ from ..plan.plan import COUNT, FORMAT
 from ..plan.stages import Elementwise, Node, Stage
 from ..plan.state import State
 from ..plan.tree import PyTree, flatten
-from ..settings import use_backend
+from ..settings import current_backend, use_backend
 from ..sharding.dtensor import unwrap, wrap
 from ..sharding.fill import fill_
 from ..sharding.shards import share_failure
 from .binding import Binding, Flat, bind, missing_params
 from .checks import Target
-from .dispatch import backend_for
+from .dispatch import backend, backend_for
 from .execute import execute
 from .memory import Overwrite, fallback_reason
 
@@ -67,25 +68,28 @@ def run_flat(
         binding = bind(nodes, grads, state, params)
         gradients, slots = binding.grads.take(grads[0]), binding.slots.take(state[0])
         leaves = None if params is None else binding.params.take(params[0])
-        step = _step(binding, given, gradients, slots, leaves, written)
-        overwrite = _check_memory(binding, step, written)
+        hyper = resolve_all(given, slots[COUNT])
+        live = [x for values in hyper for x in values.values() if type(x) is not float]
+        step = _step(binding, hyper, live, gradients, slots, leaves, written)
+        overwrite = _check_memory(binding, step, live, written)
+        needs_torch = binding.needs_torch or (step.plain and any(map(fallback_reason, live)))
+        runs_on = "torch" if needs_torch or not binding.shards else _backend_line(current_backend(), step.plan.device)
     except Exception as error:
         share_failure(nodes, (params or grads)[0], error)
         raise
     shards, prepared = binding.shards, binding.prepared
     if shards:
         with torch.no_grad():
-            step.updates = shards.begin(gradients, step.hyper, overwrites=written == "grads")
+            step.updates = shards.begin(gradients, step.hyper, overwrites=written == "grads", runs_on=runs_on)
         prepared = binding.prepared_for(step.updates)
     if overwrite:
         overwrite.protect(step.updates if written == "params" else step.params or [])
     step.gradient_forms = prepared.gradient_forms  # type: ignore[attr-defined]
     if is_capturing(binding.plan.device):
         keep_for_replay(binding.plan, prepared.programs)
-    needs_torch = binding.needs_torch or (step.plain and any(map(fallback_reason, _tensors_in(step.hyper))))
     try:
-        backend = use_backend("torch") if needs_torch else _AS_CHOSEN
-        with backend, torch.set_grad_enabled(torch.is_grad_enabled() and step.differentiated):
+        forced = use_backend("torch") if needs_torch else _AS_CHOSEN
+        with forced, torch.set_grad_enabled(torch.is_grad_enabled() and step.differentiated):
             execute(step, backend_for(step, prepared.programs))
         if written == "grads":
             _write_over(gradients, step)
@@ -107,17 +111,16 @@ def run_flat(
 
 def _step(
     binding: Binding,
-    given: ByStage,
+    hyper: list[dict[str, Scalar]],
+    live: list[Any],
     grads: Sequence[Any],
     state: Sequence[Any],
     params: Sequence[Any] | None,
     written: Target,
 ) -> Step:
-    """Evaluates the hyperparameters, and refuses a call that cannot run in torch's present mode."""
-    hyper = resolve_all(given, state[COUNT])
+    """Refuses a call that cannot run in torch's present mode. `live` has the hyperparameters that are tensors."""
     if params is None:
         _check_idle(binding.param_readers, hyper)
-    live = _tensors_in(hyper)
     plain = is_plain(chain(live, grads, state) if binding.may_require_grad else live)
     differentiated = not (plain or is_only_batched(chain(live, grads, state, params or ())))
     shards = binding.shards
@@ -140,17 +143,19 @@ def _step(
     return step
 
 
-def _tensors_in(hyper: Sequence[Mapping[str, Scalar]]) -> list[Any]:
-    return [x for values in hyper for x in values.values() if type(x) is not float]
+@cache
+def _backend_line(setting: str, device: torch.device) -> str:
+    """Replicas compare it, since they may each compute a matrix only on the same kernels."""
+    return backend(device)
 
 
-def _check_memory(binding: Binding, step: Step, written: Target) -> Overwrite | None:
+def _check_memory(binding: Binding, step: Step, live: list[Any], written: Target) -> Overwrite | None:
     if not (written and step.plain):
         if not step.differentiated:
             binding.memory.check_pure(step.updates, step.params or [], step.state, batched=not step.plain)
         return None
     overwrite = binding.memory.check_in_place(written, step.updates, step.params or [], step.state)
-    if any(map(overwrite.memory.holds, _tensors_in(step.hyper))):  # such as a learning rate that is itself trained
+    if any(map(overwrite.memory.holds, live)):  # such as a learning rate that is itself trained
         step.hyper = [{k: x.clone() if isinstance(x, Tensor) else x for k, x in own.items()} for own in step.hyper]
     return overwrite
 
