@@ -25,7 +25,7 @@ from dmuon_fx.sharding import rounds
 from every_operation import every_operation
 
 # Whole tiles, wide and tall; both sizes of small tile; split-K; and the leaves that take AdamW.
-SHAPES = {"wide": (768, 1024), "tall": (1024, 768), "small": (20, 33), "long": (8192, 64)}
+SHAPES = {"wide": (1024, 2048), "tall": (2048, 1024), "small": (20, 33), "long": (8192, 64)}
 SHAPES |= {"embed": (64, 8), "bias": (7,)}
 
 
@@ -42,7 +42,7 @@ def sharded_step():
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
     rounds.wire_is_16_bits = lambda device: True
-    params = {f"w{i}": DTensor.from_local(torch.zeros(768, 768), mesh, [Shard(i % 2)]) for i in range(4)}
+    params = {f"w{i}": DTensor.from_local(torch.zeros(1024, 1024), mesh, [Shard(i % 2)]) for i in range(4)}
     step(fx.muon(1e-3), params)
     dist.destroy_process_group()
 

@@ -54,10 +54,13 @@ def device():
 
 
 def test_the_check_by_value_passes_good_kernels(device):
-    check_by_value(TritonKernels(device), *[[(24, 256)]] * (device.type == "cpu"))
+    if device.type == "cuda":
+        check_by_value(TritonKernels(device))
+    else:
+        check_by_value(TritonKernels(device), [(24, 256)])  # the others would take minutes in the interpreter
 
 
 @pytest.mark.parametrize(("kernels", "complaint"), [(Skewed, "random"), (WithoutLowParts, "spiked")])
 def test_the_check_by_value_refuses_wrong_kernels(device, kernels, complaint):
     with pytest.raises(ArithmeticError, match=complaint):
-        check_by_value(kernels(device), *[[(24, 256)]] * (device.type == "cpu"))
+        check_by_value(kernels(device), [(24, 256)])

@@ -97,6 +97,18 @@ def test_flushing_removes_the_bias_of_a_long_sum(products):
 
 
 @pytest.mark.interpreter
+@pytest.mark.parametrize("tall", [False, True])
+def test_a_deep_product_in_wide_tiles_is_right(products, tall):
+    side = (1, 512, 1024) if tall else (1, 1024, 512)
+    arena, (q, x, out) = matrices(products, (1, 1024, 1024), side, side)
+    square, values = (part.tensor(arena).normal_().double() for part in (q, x))
+    tiles = rectangle(1024, 128, 512)[-4:]  # the last rows only, for the interpreter's sake
+    products.product(Product(q, x if tall else x.t, out.t if tall else out, tiles, applies=True))(arena).run()
+    result, values = (out.tensor(arena).mT, values.mT) if tall else (out.tensor(arena), values)
+    assert oracle.error(result[:, -128:], square[:, -128:] @ values) < 4e-4
+
+
+@pytest.mark.interpreter
 def test_a_split_product_is_about_as_exact_as_float32(products):
     arena, parts = matrices(products, *[(2, 256, 256)] * 6)
     exact = 100 * torch.randn(2, 2, 256, 256, device=products.device, dtype=torch.float64)

@@ -8,17 +8,21 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ...polar import Schedule, polar
 
 # Fewer rows than this cannot average fp16's rounding errors away.
 SHORTEST_SIDE = 641
 # Tensor cores truncate as they accumulate, so a sum that will be inverted is rounded after this many terms.
-_FLUSH = 512
-# Blocks up to this size go to the vendor's Cholesky solver, and products from this size on are split into hi and lo.
-_SOLVED_WHOLE = 512
-_SPLIT_FROM = 1024
+_FLUSH = 256
+# A vendor's batched Cholesky takes about as long for one matrix as its plain one takes for this many.
+_FEW = 3
+# Triangles up to this side go to the vendor's solver, and products from this side on are split into hi and lo parts.
+_SOLVED_WHOLE = 128
+_SPLIT_FROM = 512
 _LOW_GAIN = 2048.0  # keeps a lo part out of fp16's subnormals
+_DITHERED_BELOW = 1 / 32  # of the diagonal
 _GOLDEN_RATIO = 0.6180339887
 
 
@@ -37,7 +41,7 @@ def orthogonalize_on_tensor_cores(x: Tensor, schedule: Schedule, exact: torch.dt
     tall = x.shape[-2] > x.shape[-1]
     # The largest value is 1, unless all are zero.
     start = Scaled(values.mT if tall else values, norm.clamp_min(1).reciprocal())
-    result = polar(HalfProducts(start.values, exact), start, schedule).values
+    result = polar(HalfProducts(exact), start, schedule).values
     return result.mT if tall else result
 
 
@@ -46,10 +50,8 @@ class HalfProducts:
 
     gram_space_pays = True
 
-    def __init__(self, x: Tensor, exact: torch.dtype) -> None:
+    def __init__(self, exact: torch.dtype) -> None:
         self.exact = exact
-        phases = torch.arange(x.shape[-2], dtype=torch.float32, device=x.device).mul_(_GOLDEN_RATIO).frac_()
-        self.dither = phases.mul_(2**-10).add_(1 - 2**-11)
 
     def gram(self, x: Scaled, scale: float = 1.0, shift: float = 0.0, to_invert: bool = False) -> Tensor:
         values = x.values.half()
@@ -58,32 +60,35 @@ class HalfProducts:
         return total if to_invert else total.half()
 
     def inverse(self, a: Tensor) -> Tensor:
-        w = torch.zeros_like(a)
-        self._inverse_factor(a, w)
-        w = self._rounded(w)
-        return self._rounded(_product(w.mT, w))
+        # The solver wants columns, and the transpose of a symmetric matrix is free.
+        groups = a.mT.split(1) if len(a) <= _FEW else [a.mT]
+        factors = [torch.linalg.cholesky_ex(group).L for group in groups]
+        w = _rounded(self._inverted(factors[0] if len(factors) == 1 else torch.cat(factors)))
+        return _rounded(_product(w.mT, w))
 
-    def _inverse_factor(self, a: Tensor, w: Tensor) -> None:
-        """Writes `L⁻¹`, where `LLᵀ = A`, by halves: a vendor's solver is slow on large batches of large matrices."""
-        side = a.shape[-1]
+    def _inverted(self, triangle: Tensor) -> Tensor:
+        """By halves, `W₂₁ = -W₂₂ L₂₁ W₁₁`. Both diagonal blocks go on as one batch, so the solver is called once."""
+        batch, side, _ = triangle.shape
         if side <= _SOLVED_WHOLE:
-            factor = torch.linalg.cholesky_ex(a.to(self.exact)).L
-            identity = torch.eye(side, dtype=self.exact, device=a.device)
-            w.copy_(torch.linalg.solve_triangular(factor, identity, upper=False))
-            return
-        half = side // 128 * 64
-        w11, w21, w22 = w[:, :half, :half], w[:, half:, :half], w[:, half:, half:]
-        self._inverse_factor(a[:, :half, :half], w11)
-        l21 = self._exact_product(a[:, half:, :half], w11.mT)
-        self._inverse_factor(a[:, half:, half:] - self._exact_product(l21, l21.mT), w22)
-        torch.neg(self._exact_product(w22, self._exact_product(l21, w11)), out=w21)
+            identity = torch.eye(side, dtype=self.exact, device=triangle.device)
+            return torch.linalg.solve_triangular(triangle.to(self.exact), identity, upper=False).float()
+        if margin := -side % 16:  # tensor cores want halves that are multiples of 8
+            triangle = pad(triangle, (0, margin, 0, margin))
+            _diagonal(triangle)[:, side:] = 1
+        half = (side + margin) // 2
+        blocks = torch.cat([triangle[:, :half, :half], triangle[:, half:, half:]])
+        w11, w22 = self._inverted(blocks).split(batch)
+        w = triangle.new_zeros(triangle.shape)
+        w[:, :half, :half], w[:, half:, half:] = w11, w22
+        torch.neg(self._exact_product(w22, self._exact_product(triangle[:, half:, :half], w11)), out=w[:, half:, :half])
+        return w[:, :side, :side]
 
     def _exact_product(self, a: Tensor, b: Tensor) -> Tensor:
         if a.shape[-1] < _SPLIT_FROM:
             return torch.bmm(a.to(self.exact), b.to(self.exact)).float()
         (a_high, a_low), (b_high, b_low) = _split(a), _split(b)
-        total = _add_product(_product(a_low, b_high), a_high, b_low, beta=1 / _LOW_GAIN, alpha=1 / _LOW_GAIN)
-        return _product(a_high, b_high, flush=True, total=total)
+        cross = _add_product(_product(a_low, b_high), a_high, b_low, beta=1.0)
+        return _add_product(cross, a_high, b_high, beta=1 / _LOW_GAIN)
 
     def symmetric(
         self,
@@ -105,22 +110,24 @@ class HalfProducts:
 
     def apply(self, q: Tensor, x: Scaled) -> Scaled:
         """Keeps `x`'s layout, so that a tall matrix is never transposed in memory."""
-        q, values = self._rounded(q, x.factor), x.values.half()
+        q, values = _rounded(q, x.factor), x.values.half()
         result = _product(q, values) if values.stride(-1) == 1 else _product(values.mT, q.mT).mT
         return Scaled(result, torch.ones_like(x.factor))
 
-    def _rounded(self, square: Tensor, factor: Tensor | None = None) -> Tensor:
-        """`square · factor` in fp16, rounded so that it still cancels a spike in `X`. Overwrites `square`.
 
-        Each row is stretched until its diagonal entry is exact, and the rest is dithered by column.
-        """
-        diagonal = _diagonal(square)
-        rounded = (diagonal if factor is None else diagonal * factor[:, 0]).half()
-        stretch = torch.where(rounded == 0, 1.0 if factor is None else factor[:, 0], rounded / diagonal)
-        square.mul_(stretch[:, :, None])
-        result = torch.mul(square, self.dither, out=torch.empty_like(square, dtype=torch.float16))
-        _diagonal(result).copy_(rounded)
-        return result
+def _rounded(square: Tensor, factor: Tensor | float = 1.0) -> Tensor:
+    """`square · factor` in fp16, rounded so that it still cancels a spike in `X`.
+
+    A spike over many rows makes many small entries, which are dithered so that equal ones do not all err the same way.
+    One in a few rows makes a few large entries, which noise would harm. Each row is stretched to an exact diagonal.
+    """
+    phases = torch.arange(square.shape[-1], dtype=square.dtype, device=square.device).mul_(_GOLDEN_RATIO).frac_()
+    limit = _diagonal(square).abs().amax(-1)[:, None, None] * _DITHERED_BELOW
+    square = square.addcmul(square.clamp(-limit, limit), phases.sub_(0.5), value=2**-10)
+    diagonal = _diagonal(square)[:, :, None]
+    rounded = (diagonal * factor).half()
+    stretch = torch.where(rounded == 0, factor, rounded / diagonal)
+    return torch.mul(square, stretch, out=square.new_empty(square.shape, dtype=torch.float16))
 
 
 def _diagonal(x: Tensor) -> Tensor:
@@ -132,14 +139,12 @@ def _split(x: Tensor) -> tuple[Tensor, Tensor]:
     return high, torch.mul(x - high, _LOW_GAIN, out=torch.empty_like(high))
 
 
-def _product(a: Tensor, b: Tensor, flush: bool = False, total: Tensor | None = None) -> Tensor:
-    """`total + AB` in float32, in the place of `total`."""
-    depth, beta = _FLUSH if flush else a.shape[-1], float(total is not None)
-    if total is None:
-        total = a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=torch.float32)
-    for left, right in zip(a.split(depth, -1), b.split(depth, -2), strict=True):
-        _add_product(total, left, right, beta)
-        beta = 1.0
+def _product(a: Tensor, b: Tensor, flush: bool = False) -> Tensor:
+    """`AB` in float32."""
+    depth = _FLUSH if flush else a.shape[-1]
+    total = a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=torch.float32)
+    for n, (left, right) in enumerate(zip(a.split(depth, -1), b.split(depth, -2), strict=True)):
+        _add_product(total, left, right, beta=float(n > 0))
     return total
 
 

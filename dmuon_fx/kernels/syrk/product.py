@@ -105,6 +105,8 @@ class Product:
     """Tensor cores truncate as they accumulate. If set, partial sums are rounded after this many terms."""
     part_depth: int = 0
     """Split-K. If set, the tiles cut each sum into parts this long, and `out` has a matrix for each part."""
+    applies: bool = False
+    """This is `QX`: the tiles fill a rectangle, nothing is added, and `out` lies as `X` does. Tiles may be oblong."""
 
     @property
     def padded_addends(self) -> tuple[tuple[float, MatrixBatch], ...]:

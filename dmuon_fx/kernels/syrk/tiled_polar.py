@@ -201,6 +201,7 @@ class TiledPolar:
                 factors=x.factors,
                 first_factor=first,
                 factor_power=1 if x.factors else 0,
+                applies=True,
             )
             self.steps.append(product)
         return result

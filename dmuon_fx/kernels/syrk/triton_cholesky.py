@@ -28,10 +28,10 @@ def _split_dot(a, b):
 
 @triton.jit
 def _eliminate(block):
-    """`L⁻¹`, by Gaussian elimination on `[A | I]` in one square. Sums of -0.0 cost nothing once they are unrolled."""
+    """`L⁻¹`, by Gaussian elimination on `[A | I]` in one square. The compiler drops the terms that are -0.0."""
     i, j = tl.arange(0, PANEL)[:, None], tl.arange(0, PANEL)[None, :]
     pivots = tl.sum(tl.where(i == j, block, 0.0), 0, keep_dims=True)
-    for step in tl.range(PANEL - 1, num_stages=1):
+    for step in tl.static_range(PANEL - 1):
         below = (j == step) & (i > step)
         row = tl.sum(tl.where(i == step, block, -0.0), 0, keep_dims=True)
         column = tl.sum(tl.where(below, block, -0.0), 1, keep_dims=True)

@@ -1,5 +1,6 @@
 """Launches of the Triton SYRK and block factor, for NVIDIA SM80 and newer and for AMD gfx942 and gfx950."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -14,32 +15,41 @@ from .triton_cholesky import PANEL, triton_block_factor
 from .triton_syrk import UNIT, triton_split_k_sum, triton_syrk
 
 _UNIT_BYTES = 2 * UNIT.value
+_WIDE_FROM = 1024  # a wide tile has its SM to itself, so a shallow one waits too long for its first loads
 _SUM_BLOCK = 256
 _NEVER = 1 << 24
 # The kernels write out their fused multiply-adds, and so round alike whatever Triton's default is.
 _OPTIONS = {"enable_fp_fusion": False}
 
 
-class Tuning(NamedTuple):
-    """How a kind of GPU runs the SYRK on whole tiles."""
-
-    tma: bool
+class Pipeline(NamedTuple):
     warps: int
     stages: int
-    flush_warps: int
-    """A sum that is flushed needs twice the registers."""
-    flush_stages: int
     depth: int = 64
 
 
+class Tuning(NamedTuple):
+    """How a kind of GPU runs the SYRK."""
+
+    tma: bool
+    plain: Pipeline
+    flushed: Pipeline
+    """Such a sum needs twice the registers."""
+    wide: Pipeline | None = None
+    """For a deep `QX`, in tiles of 128 × 256, which take a quarter less from L2."""
+
+
 def tuning_for(architecture: str) -> Tuning:
-    if architecture == "cpu":
-        return Tuning(False, 4, 1, 4, 1, depth=TILE)  # the interpreter's time goes by the number of steps
-    if architecture.startswith("gfx"):
-        return Tuning(False, 4, 2, 4, 2)  # gfx942 has 64 KiB of shared memory
-    if architecture == "sm90":
-        return Tuning(True, 4, 3, 8, 4)  # two programs fit on an SM, so one's epilogue hides under the other's mainloop
-    return Tuning(nvidia_capability(architecture) > 90, 8, 3, 8, 3)  # SM86, SM89 and SM120 have 99 KiB
+    capability = nvidia_capability(architecture)
+    if architecture == "cpu":  # the interpreter's time goes by the number of steps
+        return Tuning(False, Pipeline(4, 1, TILE), Pipeline(4, 1, TILE))
+    if not capability:  # gfx942 has 64 KiB of shared memory
+        return Tuning(False, Pipeline(4, 2), Pipeline(4, 2))
+    if capability < 90:  # four warps would spill at a depth of 64
+        return Tuning(False, Pipeline(4, 4, 32), Pipeline(8, 3))
+    if capability == 90:  # two plain programs fit on an SM, so one's epilogue hides under the other's mainloop
+        return Tuning(True, Pipeline(4, 3), Pipeline(8, 6), Pipeline(8, 4))
+    return Tuning(True, Pipeline(8, 3), Pipeline(8, 3))  # SM120 has 99 KiB
 
 
 class TritonKernels:
@@ -59,21 +69,19 @@ class TritonKernels:
             self.block_factor(BlockFactor(x, x, x, x, 0, self.probe_size, 1.0))(arena).run()
 
     def product(self, product: Product, alone: bool = True) -> Launch:
-        p, tuning = product, self.tuning
+        p, pipeline = self._tuned(product)
         work = torch.from_numpy(work_list(p)).to(self.device)
         rows, cols = p.tile_shape
-        depth, split = min(tuning.depth, rows), p.b_low is not None
-        warps, stages = (tuning.flush_warps, tuning.flush_stages) if p.flushes else (tuning.warps, tuning.stages)
+        depth, split = min(pipeline.depth, rows), p.b_low is not None
         weights, addends = zip(*p.padded_addends, strict=True)
         low_steps = rows // depth if p.a_low and not split else 0
         flush_steps = (p.flush_every or _NEVER) // depth * (3 if split else 1)
         flags = (split, low_steps, flush_steps, p.out_low is not None, p.low_band, p.out.transposed, p.mirror, p.dither)
-        # Small tiles gain nothing from TMA, and one that is not square could not be stored both ways by one descriptor.
-        tma = tuning.tma and rows == TILE
+        tma = self.tuning.tma and rows == TILE  # small tiles gain nothing from it
+        tiles = ((p.a, rows, depth), (p.b, cols, depth), (p.out, rows, cols))
 
         def launch(arena: Tensor) -> TritonCall:
             halves = arena.view(torch.float16)
-            tiles = ((p.a, depth), (p.b, depth), (p.out, TILE))
             parts = (p.a, p.a_low or p.a, p.b, p.b_low or p.b, p.out, p.out_low or p.out)
             return TritonCall(
                 triton_syrk,
@@ -90,12 +98,20 @@ class TritonKernels:
                 *map(float, (p.scale, p.shift, p.a_low_weight)),
                 *map(int, (p.factor_power, len(p.addends), *flags)),
                 *(rows, cols, depth, p.a.transposed, p.b.transposed, p.flushes),
-                num_warps=warps if rows == TILE else 4,
-                num_stages=stages,
+                num_warps=pipeline.warps if rows == TILE else 4,
+                num_stages=pipeline.stages,
                 **_OPTIONS,
             )
 
         return launch
+
+    def _tuned(self, p: Product) -> tuple[Product, Pipeline]:
+        if p.flushes:
+            return p, self.tuning.flushed
+        cols = p.tiles[:, 1]
+        if self.tuning.wide and p.applies and p.a.rows >= _WIDE_FROM and cols.max() % (2 * TILE):
+            return replace(p, tiles=p.tiles[cols % (2 * TILE) == 0], tile_shape=(TILE, 2 * TILE)), self.tuning.wide
+        return p, self.tuning.plain
 
     def block_factor(self, factor: BlockFactor) -> Launch:
         numbers = (factor.out.rows, factor.corner // factor.size, factor.gain, factor.size)
@@ -121,7 +137,7 @@ class TritonKernels:
     total = split_k_sum  # old name
 
 
-def _descriptor(arena: Tensor, x: MatrixBatch, width: int) -> TensorDescriptor:
-    """For tiles of `TILE × width` in any matrix that is shaped and transposed as `x` is."""
-    block = [1, width, TILE] if x.transposed else [1, TILE, width]
+def _descriptor(arena: Tensor, x: MatrixBatch, rows: int, cols: int) -> TensorDescriptor:
+    """For tiles of this size in any matrix that is shaped and transposed as `x` is."""
+    block = [1, cols, rows] if x.transposed else [1, rows, cols]
     return TensorDescriptor(arena, [len(arena) // UNIT.value, x.rows, x.cols], [UNIT.value, x.cols, 1], block)

@@ -48,7 +48,42 @@ def _dither(total, i, j):
     return (total.to(tl.int32, bitcast=True) + noise & -0x2000).to(tl.float32, bitcast=True)
 
 
-# Only the tile's shape, the operands' layouts and the flush are compiled in, so that a step needs five variants.
+@triton.jit
+def _epilogue(
+    total, arena, out_descriptor, target, out_pitch, row, col, out, out_low, a_low, addends, weights,
+    shift, a_low_weight, addend_count, keeps_low, low_band, transposed, mirror, dither,
+):  # fmt: skip
+    """Adds what a square tile has besides its product, and stores it. Loops keep one copy of each load and store."""
+    SIDE: tl.constexpr = total.shape[0]
+    i, j = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
+    for n in tl.range(addend_count + (row == col and a_low_weight != 0), num_stages=1):
+        at = tl.where(n < addend_count, (_pick(addends, n) // 16).to(tl.int32) + target, a_low)
+        addend = _load(arena, out_descriptor, at, out_pitch, row, col, SIDE, SIDE).to(tl.float32)
+        total = tl.fma(addend, tl.where(n < addend_count, _pick(weights, n), a_low_weight), total)
+    if row == col:
+        total = tl.where(i == j, total + shift, total)
+
+    if mirror != 0 and row == col:
+        high = total.to(tl.float16)
+        high = tl.where(i >= j, high, high.T)
+        _store(arena, out_descriptor, out + target, out_pitch, row, col, high)
+        if keeps_low != 0:
+            low = (total - high.to(tl.float32)).to(tl.float16)
+            _store(arena, out_descriptor, out_low + target, out_pitch, row, col, low)
+    else:
+        if dither != 0 and row != col:
+            total = _dither(total, row + i, col + j)
+        for n in tl.range(1 + (keeps_low != 0 and (low_band == 0 or row == col)), num_stages=1):
+            part, at = total.to(tl.float16), tl.where(n == 0, out, out_low) + target
+            if transposed == 0:
+                _store(arena, out_descriptor, at, out_pitch, row, col, part)
+            if transposed != 0 or mirror != 0:
+                _store(arena, out_descriptor, at, out_pitch, col, row, part.T)
+            if keeps_low != 0:
+                total -= part.to(tl.float32)
+
+
+# Only the tile's shape, the operands' layouts and the flush are compiled in, so that a step needs few variants.
 _RUN_TIME = """a a_low b b_low out out_low a_size b_size out_size factor_power addend_count split low_steps flush_steps
 keeps_low low_band transposed mirror dither"""
 
@@ -94,33 +129,16 @@ def triton_syrk(
     if FLUSHES:
         total += flushed
 
-    i, j = tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
     total *= scale * tl.where(factor_power == 2, factor * factor, factor)
-    for n in tl.range(addend_count + (row == col and a_low_weight != 0), num_stages=1):
-        at = tl.where(n < addend_count, (_pick(addends, n) // 16).to(tl.int32) + target, a_low)
-        addend = _load(arena, out_descriptor, at, out_pitch, row, col, ROWS, COLS).to(tl.float32)
-        total = tl.fma(addend, tl.where(n < addend_count, _pick(weights, n), a_low_weight), total)
-    if row == col:
-        total = tl.where(i == j, total + shift, total)
-
-    if ROWS == COLS and mirror != 0 and row == col:
-        high = total.to(tl.float16)
-        high = tl.where(i >= j, high, high.T)
-        _store(arena, out_descriptor, out + target, out_pitch, row, col, high)
-        if keeps_low != 0:
-            low = (total - high.to(tl.float32)).to(tl.float16)
-            _store(arena, out_descriptor, out_low + target, out_pitch, row, col, low)
+    if ROWS == COLS:
+        _epilogue(
+            total, arena, out_descriptor, target, out_pitch, row, col, out, out_low, a_low, addends, weights,
+            shift, a_low_weight, addend_count, keeps_low, low_band, transposed, mirror, dither,
+        )  # fmt: skip
+    elif B_TRANSPOSED:  # an oblong tile is of a plain QX, which is stored as X lies
+        _store(arena, out_descriptor, out + target, out_pitch, row, col, total.to(tl.float16))
     else:
-        if dither != 0 and row != col:
-            total = _dither(total, row + i, col + j)
-        for n in tl.range(1 + (keeps_low != 0 and (low_band == 0 or row == col)), num_stages=1):
-            part, at = total.to(tl.float16), tl.where(n == 0, out, out_low) + target
-            if transposed == 0:
-                _store(arena, out_descriptor, at, out_pitch, row, col, part)
-            if transposed != 0 or mirror != 0:
-                _store(arena, out_descriptor, at, out_pitch, col, row, part.T)
-            if keeps_low != 0:
-                total -= part.to(tl.float32)
+        _store(arena, out_descriptor, out + target, out_pitch, col, row, total.to(tl.float16).T)
 
 
 @triton.jit(do_not_specialize=["count"])
