@@ -75,7 +75,7 @@ def check_hyper(name: str, value: Hyper, low: float = -math.inf, below: float | 
         return value
     if callable(value):
         # A recipe and its parts may both check one value.
-        return value if isinstance(value, _Bounded | Vectors) else _Bounded(value, name, low, below)
+        return value if isinstance(value, (_Bounded, Vectors)) else _Bounded(value, name, low, below)
     if not isinstance(value, Real):
         raise TypeError(f"{name} is {value!r}. Pass a number, a 0-d tensor or a function of the step.")
     number = float(value)

@@ -50,7 +50,7 @@ def scale_by_adam(
     name: str = "scale_by_adam",
 ) -> Transform:
     """Adam's bias-corrected `m / (sqrt(v) + eps)`. `state_dtype` is for `m` alone: in bfloat16, `v` stops moving."""
-    if not isinstance(betas, tuple | list) or len(betas) != 2:
+    if not isinstance(betas, (tuple, list)) or len(betas) != 2:
         raise ValueError(f"betas is {betas!r}. Pass a pair, such as (0.9, 0.999).")
     hyper = {f"beta{i + 1}": check_hyper(f"betas[{i}]", beta, 0, below=1) for i, beta in enumerate(betas)}
     hyper["eps"] = check_hyper("eps", eps, 0)
