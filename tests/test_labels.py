@@ -1,6 +1,9 @@
 """Default routing, against a table of expected labels (model-labelled) for real architectures."""
 
+import gc
+import pickle
 import re
+import weakref
 
 import pytest
 import torch
@@ -130,6 +133,14 @@ def test_a_lora_adapter_goes_where_its_layer_goes():
         ("layers.0.attn.q_norm.weight", (2, 8), "adamw"),
         ("layers.0.mixer.A_log", (16, 8), "adamw"),
         ("layers.0.scale", (1, 8, 1), "adamw"),
+        ("layers.0.mixer.conv1d.weight", (8192, 1, 4), "adamw"),
+        ("layers.0.mlp.gate.lora_B.default.weight", (64, 4), "adamw"),
+        ("decoder.conv_out.conv.weight", (8, 64, 3, 3), "adamw"),
+        ("bbox_embed.0.layers.2.weight", (4, 8), "adamw"),
+        ("layers.0.attention.q_head.weight", (8, 8), "muon"),
+        ("features.denseblock1.denselayer2.conv1.weight", (8, 8, 1, 1), "muon"),
+        ("resnets.0.time_emb_proj.weight", (8, 8), "muon"),
+        ("layers.0.mlp.experts.3.w1", (16, 8), "muon"),
         ("layers.0.mlp.gate.weight", (32, 8), "muon"),
         ("layers.0.gate_experts", (4, 4, 8), "muon"),
         ("layers.0.qkv_proj.weight", (24, 8), "muon"),
@@ -172,3 +183,65 @@ def test_labels_from_serves_a_part_of_the_model_and_its_wrappers_but_no_other_mo
     assert list(tx.init({"_orig_mod.1.weight": model[1].weight})["momentum"]["m"]) == ["1.weight"]
     with pytest.raises(ValueError, match=r"'0\.0\.weight' is not a parameter of the model"):
         fx.Optimizer(nn.Sequential(model), tx)
+
+
+def in_a_model(**layers):
+    """With the layers in a numbered block, between an embedding and a head."""
+    return nn.ModuleDict({"a": nn.Embedding(9, 4), "z": nn.ModuleList([nn.ModuleDict(layers)]), "b": nn.Linear(4, 9)})
+
+
+def test_recurrent_and_parametrized_layers_take_muon_and_bare_parameters_do_not():
+    model = in_a_model(
+        rnn=nn.LSTM(4, 4),
+        normed=nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 4, 3)),
+        spectral=nn.utils.spectral_norm(nn.Linear(4, 4)),
+        depthwise=nn.Conv2d(4, 8, 3, groups=4),
+        pair=nn.Bilinear(4, 4, 4),
+    )
+    model.z[0].mystery = nn.Parameter(torch.empty(4, 4))
+    assert [path.removeprefix("z.0.") for path in muon_paths(model)] == [
+        "rnn.weight_ih_l0",
+        "rnn.weight_hh_l0",
+        "normed.parametrizations.weight.original1",
+        "spectral.weight_orig",
+    ]
+
+
+def test_a_layer_with_an_output_for_each_expert_beside_it_is_a_router():
+    experts = nn.ModuleList(nn.Linear(4, 6) for _ in range(6))
+    assert muon_paths(in_a_model(pick=nn.Linear(4, 6), experts=experts)) == [
+        f"z.0.experts.{i}.weight" for i in range(6)
+    ]
+
+
+def test_every_unread_last_layer_is_a_head_but_a_narrow_projection_is_not():
+    attention = nn.ModuleDict({"k": nn.Linear(8, 2), "o": nn.Linear(8, 8)})
+    model = nn.ModuleDict({"mix": attention, "policy": nn.Linear(8, 5), "worth": nn.Linear(8, 3)})
+    assert muon_paths(model) == ["mix.k.weight", "mix.o.weight"]
+
+
+def test_a_lone_layer_takes_muon_and_a_model_of_bare_parameters_goes_by_names():
+    bare = nn.ParameterDict({"embed": torch.empty(9, 4), "w": torch.empty(4, 4)})
+    assert (muon_paths(nn.Linear(4, 6)), muon_paths(bare)) == (["weight"], ["w"])
+
+
+def test_a_lazy_layer_goes_by_its_name_once_it_has_a_shape():
+    model = in_a_model(late=nn.LazyLinear(6))
+    routing = fx.labels_from(model)
+    assert routing("z.0.late.weight", torch.empty(6, 4)) == "muon"
+
+
+def test_labels_from_can_be_compared_and_pickled_and_lets_the_model_go():
+    model = in_a_model(up=nn.ConvTranspose1d(4, 6, 2))
+    routing, alive = fx.labels_from(model), [weakref.ref(model), weakref.ref(model.z[0].up.weight)]
+    assert routing == fx.labels_from(model) == pickle.loads(pickle.dumps(routing)) != fx.muon_labels
+    assert routing != fx.labels_from(in_a_model(up=nn.Conv1d(6, 4, 2)))
+    assert pickle.loads(pickle.dumps(fx.muon_labels)) == fx.muon_labels
+    del model
+    gc.collect()
+    assert [ref() for ref in alive] == [None, None]
+
+
+def test_labels_from_refuses_what_is_no_module():
+    with pytest.raises(TypeError, match=r"got a dict\. Pass the nn\.Module"):
+        fx.labels_from(dict(nn.Linear(2, 2).named_parameters()))

@@ -19,14 +19,16 @@ __all__ = ["as_routing", "is_vector", "labels_from", "muon_labels", "with_matric
 
 
 @dataclass(frozen=True)
-class _Resumable(Routing):
-    """What a saved state overrides in the rules, so that it goes on as it was."""
+class _Overridable(Routing):
+    """What overrides the rules: a saved state, so that it goes on as it was, and the user's own views."""
 
     kept: Mapping[str, str] = field(default_factory=dict, hash=False, repr=False)
     """The label of each leaf that the state has moments for."""
     gives_views: bool = field(default=True, repr=False)
+    matrices: Any = field(default=None, hash=False, repr=False)
+    """The user's `matrices=`, as a function or a tuple of globs."""
 
-    def resumed(self, held: Mapping[str, Collection[str]]) -> "_Resumable":
+    def resumed(self, held: Mapping[str, Collection[str]]) -> "_Overridable":
         momentum, adam = set(held.get("momentum", ())), set(held.get("scale_by_adam", ()))
         kept = dict.fromkeys(adam - momentum, "adamw")
         # In a chain that keeps a momentum for gains too, having one does not mean Muon.
@@ -34,13 +36,18 @@ class _Resumable(Routing):
             kept |= dict.fromkeys(momentum - adam, "muon")
         return replace(self, kept=kept, gives_views=self.gives_views and "views" in held.get("format", ()))
 
-    def former(self) -> "_Resumable":
+    def former(self) -> "_Overridable":
         """With the default views, which are the ones that a state from before there were others was made with."""
         return replace(self, gives_views=False)
 
+    def is_declared(self, path: str, leaf: Tensor) -> bool:
+        if callable(self.matrices):
+            return self.matrices(path, leaf) is not None
+        return any(fnmatchcase(path, glob) for glob in self.matrices or ())
+
 
 @dataclass(frozen=True, repr=False)
-class MuonRouting(_Resumable):
+class MuonRouting(_Overridable):
     """`"muon"` for hidden matrices; `"adamw"` for vectors, tables, stems, heads, MoE routers and depthwise filters.
 
     `muon_labels` sees only the path and the shape, and `labels_from(model)` the modules too. docs/routing.md has the
@@ -50,19 +57,17 @@ class MuonRouting(_Resumable):
     by_type: Mapping[str, Outcome | None] | None = field(default=None, hash=False)
     strict: bool = False
     """A path that `by_type` lacks is refused, and not routed by name."""
-    matrices: Any = field(default=None, hash=False)
-    """The user's `matrices=`, as a function or a tuple of globs."""
 
     def __call__(self, path: str, leaf: Tensor) -> str:
-        kept = self.kept
+        overrides: _Overridable = self
         if call := _user_call.get():
             call.asked.append(self)
-            kept = call.kept or kept
+            overrides = call.caller
         outcome = self._outcome(path, leaf)
-        if path in kept and not is_vector(leaf.shape):
-            return kept[path]
+        if path in overrides.kept and not is_vector(leaf.shape):
+            return overrides.kept[path]
         if outcome is NoView.UNKNOWN:
-            return "muon" if self._is_declared(path, leaf) else "adamw"
+            return "muon" if overrides.is_declared(path, leaf) else "adamw"
         return "adamw" if outcome is NoView.ADAMW else "muon"
 
     def view(self, path: str, leaf: Tensor) -> MatrixView | None:
@@ -80,11 +85,6 @@ class MuonRouting(_Resumable):
                 f"{list(by_type)[:3]}. Call it on the module whose named_parameters() you optimize."
             )
         return by_type.get(path) or route_by_name(path, leaf.shape)
-
-    def _is_declared(self, path: str, leaf: Tensor) -> bool:
-        if callable(self.matrices):
-            return self.matrices(path, leaf) is not None
-        return any(fnmatchcase(path, glob) for glob in self.matrices or ())
 
     def __repr__(self) -> str:
         return "muon_labels" if self.by_type is None else "labels_from(model)"
@@ -115,10 +115,10 @@ def with_model(labels: Labels, model: nn.Module) -> Labels:
 
 def with_matrices(labels: Labels, matrices: Matrices) -> Labels:
     """A leaf that takes AdamW only because its layout is unknown takes Muon once `matrices` gives its view."""
-    if not isinstance(labels, MuonRouting) or matrices is None:
+    if not callable(labels) or matrices is None:
         return labels
     globs = tuple(matrices) if isinstance(matrices, Mapping) else ("*",)
-    return replace(labels, matrices=matrices if callable(matrices) else globs)
+    return replace(as_routing(labels), matrices=matrices if callable(matrices) else globs)
 
 
 def _is_default(view: MatrixView, path: str, leaf: Tensor) -> bool:
@@ -134,7 +134,7 @@ def _is_default(view: MatrixView, path: str, leaf: Tensor) -> bool:
 class _UserCall:
     """One call of a user's label function, as the routings that it asks see it."""
 
-    kept: Mapping[str, str]
+    caller: _Overridable
     asked: list[MuonRouting] = field(default_factory=list)
 
 
@@ -142,7 +142,7 @@ _user_call: ContextVar[_UserCall | None] = ContextVar("user_call", default=None)
 
 
 @dataclass(frozen=True)
-class _UserRouting(_Resumable):
+class _UserRouting(_Overridable):
     """A user's label function. For a leaf that it leaves to our routing, that one's view and resumption apply."""
 
     fn: Callable[[str, Tensor], str] = muon_labels
@@ -155,7 +155,7 @@ class _UserRouting(_Resumable):
         return asked[-1].view(path, leaf) if asked and self.gives_views else None
 
     def _ask(self, path: str, leaf: Tensor) -> tuple[str, list[MuonRouting]]:
-        call = _UserCall(self.kept)
+        call = _UserCall(self)
         token = _user_call.set(call)
         try:
             return self.fn(path, leaf), call.asked
@@ -163,5 +163,6 @@ class _UserRouting(_Resumable):
             _user_call.reset(token)
 
 
-def as_routing(fn: Callable[[str, Tensor], str]) -> Routing:
-    return fn if isinstance(fn, Routing) else _UserRouting(fn=fn)
+def as_routing(fn: Callable[[str, Tensor], str]) -> _Overridable:
+    """A label function in the form that chains hold."""
+    return fn if isinstance(fn, _Overridable) else _UserRouting(fn=fn)

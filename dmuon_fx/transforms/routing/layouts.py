@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from torch import nn
 
 from ...plan.matrices import Batch, Flatten, MatrixView, Rearrange
-from .names import is_vector
+from .names import NoView, is_vector, route_by_name
 
+_LINEAR = re.compile(r"(Linear|Dense|Conv1D)(?![a-z]|Attention)")
+_EXPERTS = re.compile(r"Expert|Mo[eE](MLP|Block|Layer)?\b")
+_INPUTS = ("in_features", "input_size")
 _EXPERT_COUNT = re.compile(r"(num|n)_(\w+_)?experts$")
 _GROUP_COUNT = re.compile(r"^((num|n)_)?groups$")
 _WRITES_TO_THE_STREAM = re.compile(r"w2|down|wo\b")
@@ -31,18 +34,14 @@ def read_weight(module: nn.Module, path: str, name: str, shape: Sequence[int]) -
     if len(shape) < 2 or 0 in shape or "bias" in name:
         return None
     if isinstance(module, (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)):
-        return _linear(shape, transposed=False) if len(shape) == 2 else None
+        return _matrices(shape, transposed=False) if len(shape) == 2 else None
     if name == "weight" and len(shape) > 2 and re.search(r"[cC]onv", kinds):
         return _convolution(shape, getattr(module, "groups", 1), bool(re.search("Transpose|Deconv", kinds)))
-    if name == "weight" and re.search(r"(Linear|Dense|Conv1D)(?![a-z]|Attention)", kinds):
-        # transformers' Conv1D is a linear layer that keeps its weight as (inputs, outputs).
-        weight = _linear(shape, "Conv1D" in kinds or _lies_on_rows(module, ("in_features", "input_size"), shape))
-        groups = _count(module, _GROUP_COUNT)
-        if groups and len(shape) == 2 and shape[0] % groups == 0 and weight.view == Batch():  # block-diagonal
-            return Weight(Rearrange("(g o) i -> g o i", g=groups), shape[1] * groups, shape[0])
-        return weight
-    if re.search("expert|moe", f"{kinds} {path}".lower()) and not re.search(r"Norm\b|Router\b|Embedding\b", kinds):
-        return _experts(module, name, shape)
+    if name == "weight" and _LINEAR.search(kinds):
+        return _linear(module, shape, "Conv1D" in kinds)
+    if _EXPERTS.search(kinds) or re.search(r"experts|moe(\.|$)", path):
+        is_table = route_by_name(f"{path}.{name}"[1:], shape) is NoView.ADAMW or re.search(r"Norm\b", kinds)
+        return None if is_table else _experts(module, name, shape)
     return None
 
 
@@ -68,10 +67,21 @@ def _count(module: nn.Module, attribute: re.Pattern[str]) -> int | None:
     return next((count for count in counts if count > 1), None)
 
 
-def _linear(shape: Sequence[int], transposed: bool) -> Weight:
+def _matrices(shape: Sequence[int], transposed: bool) -> Weight:
     if transposed:
         return Weight(Rearrange("i o -> o i" if len(shape) == 2 else "... i o -> ... o i"), shape[-2], shape[-1])
     return Weight(Batch(), shape[-1], shape[-2])
+
+
+def _linear(module: nn.Module, shape: Sequence[int], is_conv1d: bool) -> Weight | None:
+    """transformers' Conv1D is a linear layer that keeps its weight as (inputs, outputs)."""
+    if len(shape) > 2 and _width(module, _INPUTS) not in shape[-2:]:
+        return None
+    transposed = is_conv1d or shape[-2] == _width(module, _INPUTS) != shape[-1]
+    groups = _count(module, _GROUP_COUNT)
+    if groups and len(shape) == 2 and shape[0] % groups == 0 and not transposed:  # block-diagonal
+        return Weight(Rearrange("(g o) i -> g o i", g=groups), shape[1] * groups, shape[0])
+    return _matrices(shape, transposed)
 
 
 def _convolution(shape: Sequence[int], groups: int, transposed: bool) -> Weight:
@@ -98,18 +108,16 @@ def _experts(module: nn.Module, name: str, shape: Sequence[int]) -> Weight | Non
         return Weight(Rearrange("(e o) i -> e o i", e=count), cols, rows)
     if is_vector(shape[-2:]):
         return None
-    return _linear(shape, _is_transposed(module, name, shape))
+    return _matrices(shape, _is_transposed(module, name, shape))
 
 
 def _is_transposed(experts: nn.Module, name: str, shape: Sequence[int]) -> bool:
     if isinstance(declared := getattr(experts, "is_transposed", None), bool):
         return declared
     if _WRITES_TO_THE_STREAM.search(name):
-        return _lies_on_rows(experts, ("hidden_size",), shape[:-3:-1])
-    return _lies_on_rows(experts, ("in_features", "input_size", "hidden_size"), shape)
+        return shape[-1] == _width(experts, ["hidden_size"]) != shape[-2]
+    return shape[-2] == _width(experts, [*_INPUTS, "hidden_size"]) != shape[-1]
 
 
-def _lies_on_rows(module: nn.Module, attributes: Sequence[str], shape: Sequence[int]) -> bool:
-    """Whether the width in the first of these attributes is that of the rows, and not of the columns."""
-    width = next((value for key in attributes if isinstance(value := getattr(module, key, None), int)), None)
-    return shape[-2] == width != shape[-1]
+def _width(module: nn.Module, attributes: Sequence[str]) -> int | None:
+    return next((value for key in attributes if isinstance(value := getattr(module, key, None), int)), None)

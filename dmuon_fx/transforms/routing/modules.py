@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ...plan.tree import bare_path
 from .layouts import Weight, class_names, expert_count, read_adapter, read_weight
 from .names import (
+    COLOURS,
     NoView,
     Outcome,
     is_adapter,
@@ -23,7 +24,6 @@ from .names import (
 
 _TABLES_AND_GAINS = ("Embedding", "EmbeddingBag", "Norm")
 _ROUTERS = ("Router", "MoEGate", "MoeGate", "TopKGate", "Gating")
-_COLOURS = 3
 _SMALL_END = 3  # a head or stem of up to this many layers goes to AdamW whole
 
 
@@ -45,7 +45,7 @@ def route_by_type(model: nn.Module) -> dict[str, Outcome | None]:
     entries = list(_entries(modules))
     layers = {e.layer: e.weight for e in entries if e.weight and not is_adapter(e.path)}
     tables = [e.param.shape[0] for e in entries if _is_a(e.module, ("Embedding",)) and e.param.ndim == 2]
-    outer = _named_ends(layers) | _stems(layers, modules) | _heads(layers, tables) | _routers(layers, modules)
+    outer = _named_ends(layers) | _outer_filters(layers, modules) | _heads(layers, tables) | _routers(layers, modules)
     hidden = {name for name, weight in layers.items() if name not in outer and not weight.is_depthwise}
 
     def route(entry: _Entry) -> Outcome:
@@ -101,24 +101,26 @@ def _named_ends(layers: dict[str, Weight]) -> set[str]:
         if len(end) > _SMALL_END and i != end[0] and any(weights[j].inputs == width for j in end if j > i):
             return True
         is_fed = weights[i].is_filter and i > 0 and weights[i - 1].outputs == weights[i].inputs
-        return is_fed and width > _COLOURS + 1 and any(later.inputs == width for later in weights[i + 1 :])
+        return is_fed and width > COLOURS + 1 and any(later.inputs == width for later in weights[i + 1 :])
 
     outer = {order[i] for end in ends.values() for i in end if not is_inner(i, end)}
     return outer | {name for name in layers if names_a_gain(name[1:])}
 
 
-def _stems(layers: dict[str, Weight], modules: dict[str, nn.Module]) -> set[str]:
-    """A convolution that reads colours, and one that comes first in the model."""
-    stems = {name for name, weight in layers.items() if weight.is_filter and weight.inputs == _COLOURS}
+def _outer_filters(layers: dict[str, Weight], modules: dict[str, nn.Module]) -> set[str]:
+    """Convolutions that read or write colours; one that comes first, and the last that narrows to that one's input."""
+    filters = {name: weight for name, weight in layers.items() if weight.is_filter}
+    outer = {name for name, w in filters.items() if w.inputs == COLOURS or w.outputs <= COLOURS < w.inputs}
     first = next((module for module in modules.values() if next(module.parameters(False), None) is not None), None)
-    name = next(iter(layers), None)
-    if name is not None and len(layers) > 1 and layers[name].is_filter and not isinstance(first, nn.Embedding):
-        stems.add(name)
-    return stems
+    stem = next(iter(layers), "")
+    if stem in filters and len(layers) > 1 and not isinstance(first, nn.Embedding):
+        mirrors = [name for name, w in filters.items() if w.inputs > w.outputs == filters[stem].inputs]
+        outer |= {stem, *mirrors[-1:]}
+    return outer
 
 
 def _heads(layers: dict[str, Weight], vocabularies: Sequence[int]) -> set[str]:
-    """A convolution that writes colours or sound; outside blocks, the last layer, and a module's unread last layers."""
+    """Outside blocks: the last layer, and a module's last layers if they narrow to a width that no layer reads."""
     widths = {weight.inputs for weight in layers.values()}
     heads, goes_on = set(), set()
     for i, (name, weight) in enumerate(reversed(layers.items())):
@@ -126,8 +128,7 @@ def _heads(layers: dict[str, Weight], vocabularies: Sequence[int]) -> set[str]:
         is_read = any(width % weight.outputs == 0 for width in widths) if weight.is_filter else weight.outputs in widths
         predicts = (weight.outputs < weight.inputs or weight.outputs in vocabularies) and not is_read
         is_last = (i == 0 and len(layers) > 1) or (predicts and _parent(name) not in goes_on)
-        writes_colours = weight.is_filter and weight.outputs <= _COLOURS < weight.inputs
-        if writes_colours or (is_last and not local_name(name[1:])[1]):
+        if is_last and not local_name(name[1:])[1]:
             heads.add(name)
         else:
             goes_on.add(_parent(name))
@@ -135,7 +136,7 @@ def _heads(layers: dict[str, Weight], vocabularies: Sequence[int]) -> set[str]:
 
 
 def _routers(layers: dict[str, Weight], modules: dict[str, nn.Module]) -> set[str]:
-    """By name, by type, or as a layer beside a set of experts that has an output for each of them."""
+    """By name, by type, or as a layer beside a set of experts, or of codes, with an output for each of them."""
     routers, counts = set(), {}
     for path, module in modules.items():
         if _is_a(module, _ROUTERS):
@@ -144,6 +145,9 @@ def _routers(layers: dict[str, Weight], modules: dict[str, nn.Module]) -> set[st
         if path.endswith("experts"):
             count = len(module) if isinstance(module, (nn.ModuleList, nn.ModuleDict)) else expert_count(module)
             counts[_parent(layer_name(bare_path(path)))] = count
+        for name, codes in module.named_parameters(recurse=False):
+            if name.startswith("code") and codes.ndim > 1:
+                counts[layer_name(bare_path(path))] = codes.shape[-2]
     for name, weight in layers.items():
         scores_experts = weight.outputs == counts.get(_parent(name)) and "expert" not in name.rpartition(".")[2]
         if scores_experts or names_a_router(name[1:], (weight.outputs, weight.inputs)):

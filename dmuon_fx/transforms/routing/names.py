@@ -24,37 +24,43 @@ _ADAPTERS = re.compile(
 )
 _LORA = re.compile(r"(^|\.)lora_[AB](\.|$)")
 _WEIGHT = re.compile(r"\.weight(_v|_orig)?$")
-# A number and then a name, as in `layers.3.mlp` or `block_1.conv`. A list of plain layers is no block.
-_BLOCK = re.compile(r".*(\.|[._](block|attn)_?)\d+(?=\.(?!layers\.\d+$)[a-z_])")
+# A number and then a name, as in `layers.3.mlp` or `denseblock1.conv`. A list of plain layers is no block.
+_BLOCK = re.compile(r".*(\.|(block|level|stage|attn)_?)\d+(?=\.(?!layers\.\d+$)[a-z_])")
 
 # These are searched in ".a.b.c": the lower-case path without ".weight", from the last numbered block on.
 _ENDS = re.compile(
-    r"""[._](un)?emb(?!_proj$) | \.(wte|wpe)\b | [._]tokens?$        # embeddings and learned tokens
-      | [._]head$
+    r"""[._](un)?emb(?!_proj$) | \.(wte|wpe)\b | (?<!linear)[._]tokens?$  # embeddings and learned tokens
+      | (?<!\.[qkv])[._]head$ | \.(input_conv|conv_post)$
     """,
     re.VERBOSE,
 )
 _ENDS_OUTSIDE_BLOCKS = re.compile(
-    r"""\.shared$                                                    # T5's and BART's embedding
-      | [._]heads?\b | \.head_(dist|aux)\b | classif | \.(cls|qa_outputs)\. | predictor\b
-      | \.(fc|output|proj_out|output_projection|output_layer|decoder|score|qa_outputs|logits)$
-      | \.(conv_out|conv_post|feat_out|(final|last)_(conv|linear))\b
-      | [._]stem(\b|_) | \.(conv1|conv_in|conv_pre|(initial|mel)_conv|conv_layers\.0)\b
+    r"""\.shared$                                                         # T5's and BART's embedding
+      | [._]heads?\b | \.head_(dist|aux)\b | classif | predictor\b        # heads that may have several layers
+      | \.(cls|score|qa_outputs|conv_out|(final|last)_(conv\w*|linear))\b
+      | \.(fc|output|output_(projection|layer)|final_layer|decoder)$      # heads of one layer
+      | \.(proj_out(_\d)?|feat_out|logits(_proj)?|summary|\w+_pred)$
+      | [._]stem(\b|_) | \.(conv1|conv_in|conv_pre|img_in|(initial|mel)_conv|conv_layers\.0)\b   # stems
     """,
     re.VERBOSE,
 )
 _GAINS = re.compile(r"bias(_table)?$ | norm\d*(\.(scale|shift))?$ | \.ln(_\w+|\d*)$ | \.a_log$", re.VERBOSE)
-_TABLES = re.compile(r"[._](codebooks?|latents|queries|query_feat|table|points|pos(ition(al)?)?_enc(oding)?)$")
+_TABLES = re.compile(
+    r"[._](code(books?|vectors)|latents(_\w+)?|quer(y|ies)_feat\w*|queries|table|points|pos(ition(al)?)?_enc(oding)?)$"
+)
 # Words that may name a layer, but that name a table where no ".weight" follows them.
-_BARE_TABLES = re.compile(r"[._](pos|ape|bias(es)?|scales?|gains?|alpha|gamma|latent|probe|prompts?)(_[^.]*)?$")
+_BARE_TABLES = re.compile(
+    r"[._](pos|ape|bias(es)?|scales?|gains?|alpha|gamma|latent_query|probe|prompts?)(_[^.]*)?(?<!proj)$"
+)
 _GATE = re.compile(r"\.gat(e|ing)(\.(wg|layer|linear|proj))?$")
 _EXPERT_STACK = re.compile(r"(?<!shared_)experts(?!.*[._]\d+(\.|$))")
-_LARGEST_FILTER = 16
+_LARGEST_FILTER = 16  # along one side; a wider dimension is taken for a matrix's
+COLOURS = 3
 
 
 def route_by_name(path: str, shape: Sequence[int]) -> Outcome:
     name, _ = local_name(path)
-    is_bare = not _WEIGHT.search(f".{path}")
+    is_bare = not _WEIGHT.search(f".{path}") and "parametrizations.weight." not in path
     if (
         is_vector(shape)
         or names_an_end(path)
@@ -78,10 +84,10 @@ def route_by_name(path: str, shape: Sequence[int]) -> Outcome:
 def _route_stack_or_filter(path: str, shape: Sequence[int], is_bare: bool) -> Outcome:
     if "expert" in path and "conv" not in path:
         return NoView.DEFAULT
-    if shape[1] == 1 or (len(shape) > 3 and shape[1] == 3):  # a depthwise filter, or a stem on one or three channels
+    if shape[1] == 1 or (len(shape) > 3 and shape[1] == COLOURS):  # a depthwise filter, or a stem
         return NoView.ADAMW
     if "conv" in path:
-        return NoView.DEFAULT
+        return NoView.ADAMW if shape[0] <= COLOURS < shape[1] else NoView.DEFAULT  # it may write colours or sound
     is_stack = max(shape[:-2]) <= min(shape[-2:]) and min(shape[-2:]) > _LARGEST_FILTER
     if len(shape) > 3:
         return NoView.UNKNOWN if is_stack or "moe" in path else NoView.DEFAULT
