@@ -1,6 +1,5 @@
 """Parameter shapes of the benchmark models, by name."""
 
-import math
 from itertools import pairwise
 
 import torch
@@ -84,14 +83,3 @@ def with_gradients(params: dict[str, Tensor], grads: dict[str, Tensor]) -> dict[
 
 def parameters(shapes: Shapes, device: str, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
     return with_gradients(random_tree(shapes, device, dtype), random_tree(shapes, device, dtype))
-
-
-def overlapping_parameters(shapes: Shapes, device: str) -> dict[str, Tensor]:
-    """Windows into one buffer: they compile and plan as real ones do, in a fraction of the memory."""
-    buffer = 0.02 * torch.randn(max(map(math.prod, shapes.values())) + 128 * len(shapes), device=device)
-
-    def windows(first: int) -> dict[str, Tensor]:
-        starts = zip(shapes.items(), range(first, len(buffer), 128), strict=False)
-        return {name: buffer[start:][: math.prod(shape)].view(shape).data for (name, shape), start in starts}
-
-    return with_gradients(windows(0), windows(64))

@@ -5,17 +5,18 @@ from .optimizer.adapter import Optimizer, chain_state
 from .optimizer.checkpoint import read_checkpoint
 from .optimizer.importing import import_state
 from .plan.matrices import Batch, Flatten, Rearrange, RowBlocks
-from .plan.stages import LeafView
+from .plan.stages import LeafView, Sums
 from .polar import HALLEY, JORDAN, POLAR_EXPRESS, YOU, Schedule, halley
 from .runtime.apply import apply_updates, apply_updates_
 from .runtime.dispatch import backend
 from .runtime.transform import Transform
 from .settings import use_backend, workspace_limit
+from .sharding.costs import link_rates
 from .transforms.adamw import adamw_update, scale_by_adam
 from .transforms.cautious import add_cautious_decay
 from .transforms.clip import clip_stats, segment_clip, skip_nonfinite
 from .transforms.combine import chain, freeze, partition
-from .transforms.custom import elementwise, from_functions, matrixwise, normwise, rowwise
+from .transforms.custom import elementwise, from_functions, matrixwise, normwise, reduction, rowwise
 from .transforms.distributed import replicated_over
 from .transforms.labels import labels_from, muon_labels
 from .transforms.momentum import momentum
@@ -38,6 +39,7 @@ __all__ = [
     "Rearrange",
     "RowBlocks",
     "Schedule",
+    "Sums",
     "Transform",
     "adamw_update",
     "add_cautious_decay",
@@ -54,6 +56,7 @@ __all__ = [
     "halley",
     "import_state",
     "labels_from",
+    "link_rates",
     "matrixwise",
     "momentum",
     "muon",
@@ -66,6 +69,7 @@ __all__ = [
     "partition",
     "qk_clip",
     "read_checkpoint",
+    "reduction",
     "replicated_over",
     "rowwise",
     "scale_by_adam",

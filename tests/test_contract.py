@@ -79,6 +79,13 @@ def clipped_heads(grads, params):
 
 # name: (transform, the shapes it is tried on, a function that makes its oracle)
 CASES = {
+    "reduction": (
+        fx.reduction(
+            lambda u, leaf: {"size": u.abs()}, lambda x, state: ({"scale": x["size"] / x.size}, {}), over="row"
+        ),
+        MATRICES,
+        stateless(lambda grad, param: grad * grad.abs().mean(1, keepdim=True)),
+    ),
     "segment_clip": (fx.segment_clip(1.0), MODEL, lambda: clipped),
     "skip_nonfinite": (fx.skip_nonfinite(), MODEL, stateless(lambda g, p: g)),
     "momentum": (fx.momentum(0.9), MODEL, lambda: each(lambda _: oracle.momentum(0.9))),
@@ -185,7 +192,6 @@ class WrongDerivative(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("claim", "fn"),
     [
-        ("changes none of its arguments", lambda x: x.mul_(2)),
         ("same result twice", random_like),
         ("float32 matches float64", lambda x: (x + 1e6) - 1e6),
         ("match finite differences", WrongDerivative.apply),
@@ -195,6 +201,22 @@ class WrongDerivative(torch.autograd.Function):
 def test_check_transform_catches_a_broken_transform(claim, fn):
     with pytest.raises(AssertionError, match=claim):
         fx.testing.check_transform(stateless_functions(fn))
+
+
+def test_check_transform_catches_a_transform_that_changes_an_argument():
+    params = {"w": torch.ones(2)}
+
+    class Writes(fx.Transform):
+        def update(self, grads, state, params=None):
+            grads["w"].mul_(2)
+            return super().update(grads, state, params)
+
+    with pytest.raises(AssertionError, match="changes none of its arguments"):
+        fx.testing.check_transform(Writes(()), params)
+
+
+def test_from_functions_may_write_into_what_it_is_given():
+    fx.testing.check_transform(stateless_functions(lambda x: x.mul_(2)))
 
 
 def test_check_transform_can_leave_out_derivatives():

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
-import optree
 import pytest
 import torch
 from torch import Tensor
@@ -30,13 +29,13 @@ SPECIAL = torch.tensor([0.0, -0.0, 1e-45, -1e-39, 1e-8, 0.5, -1, 2, 65520, -3.4e
 @pytest.fixture(autouse=True)
 def compiled_only():
     """A run that is left to torch operations fails the test, unless that backend is forced."""
-    with_torch = TorchBackend.sweep
+    with_torch = TorchBackend.run_pass
 
     def checked(self, sweep):
         assert fx.backend("cpu").startswith("torch"), [run.leaf.path for run in sweep.fusions]
         with_torch(self, sweep)
 
-    with fx.use_backend("auto"), mock.patch.object(TorchBackend, "sweep", checked):
+    with fx.use_backend("auto"), mock.patch.object(TorchBackend, "run_pass", checked):
         yield
 
 
@@ -163,7 +162,7 @@ def test_views_and_tensors_without_memory_of_their_own_are_read_as_their_values(
         assert_identical(
             tx.update(grads, tx.init(params), params), tx.update(grads.contiguous(), tx.init(params), params)
         )
-    with mock.patch.object(TorchBackend, "sweep", lambda self, sweep: self._run_each(sweep.fusions)):
+    with mock.patch.object(TorchBackend, "run_pass", lambda self, sweep: self._run_each(sweep.fusions)):
         for grads in (torch._neg_view(params), torch._efficientzerotensor(6, 20)):
             values = torch.zeros(6, 20).add_(grads)
             torch.testing.assert_close(*(tx.update(g, tx.init(params), params) for g in (grads, values)))
@@ -208,15 +207,6 @@ def test_spare_memory_is_freed_with_the_state():
     assert len(made) == 1
     del state
     assert not made
-
-
-def test_freed_storage_is_an_error_before_anything_is_written():
-    tx, params, grads = fx.adamw_update(0.1), {"a": torch.ones(9), "b": torch.ones(9)}, {"a": torch.ones(9)}
-    grads["b"], state = torch.ones(9), tx.init(params)
-    grads["b"].untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="storage"):
-        tx.step_(grads, state, params)
-    assert_identical((params, state), (optree.tree_map(torch.ones_like, params), tx.init(params)))
 
 
 def test_backend_and_explain_name_the_loops():

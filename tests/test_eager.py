@@ -25,7 +25,7 @@ def backend(request):
 
 @contextmanager
 def leaf_by_leaf():
-    with fx.use_backend("torch"), mock.patch.object(eager, "bundles_of", lambda sweep, limit: ([], sweep.fusions)):
+    with fx.use_backend("torch"), mock.patch.object(eager, "flat_buckets", lambda sweep, limit: ([], sweep.fusions)):
         yield
 
 

@@ -20,13 +20,13 @@ def by_torch(target, monkeypatch):
     """The paths of the leaves of 32 bits or fewer that torch operations have stepped."""
     if target.backend == "torch":
         pytest.skip("has no kernels")
-    paths, sweep = set(), TorchBackend.sweep
+    paths, sweep = set(), TorchBackend.run_pass
 
     def watched(self, phase):
         paths.update(run.leaf.path for run in phase.fusions if run.leaf.dtype != torch.float64)
         sweep(self, phase)
 
-    monkeypatch.setattr(TorchBackend, "sweep", watched)
+    monkeypatch.setattr(TorchBackend, "run_pass", watched)
     return paths
 
 

@@ -6,7 +6,7 @@ import torch
 
 import dmuon_fx as fx
 import oracle
-from test_rowwise import on_torch_operations, randn
+from test_rowwise import randn
 
 HEADS, DIM, WIDTH = 4, 3, 10
 
@@ -61,12 +61,12 @@ def test_a_heads_logits_shrink_by_its_own_factor_and_values_stay(target, layout,
     largest = before.amax((1, 2))
     threshold = largest.median().item()
     tx = fx.qk_clip({"attn": largest}, threshold, head_dim=DIM, **options)
-    with on_torch_operations() as slow:
-        tx.step_(optree.tree_map(torch.zeros_like, params), tx.init(params), params)
+    tx.step_(optree.tree_map(torch.zeros_like, params), tx.init(params), params)
     after, new_values = logits_and_values()
     assert oracle.error(after, before * (threshold / largest).clamp(max=1)[:, None, None]) < 1e-6
     assert torch.equal(new_values, values)
-    assert bool(slow) == (target.backend == "torch")
+    assert ("on kernels" in tx.explain(params)) == (target.backend != "torch")
+    assert "on torch operations" not in tx.explain(params)
 
 
 @pytest.mark.interpreter

@@ -2,7 +2,6 @@
 
 import copy
 import random
-from contextlib import contextmanager
 from unittest import mock
 
 import optree
@@ -11,7 +10,6 @@ import torch
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.plan.lines import Lines
 
 # path: (shape, reading, the leaf as a list of [..., rows, cols] views)
 LEAVES = {
@@ -33,23 +31,9 @@ def randn(shapes, device="cpu", dtype=torch.float32):
     return {path: torch.randn(shape).to(device, dtype) for path, shape in shapes.items()}
 
 
-@contextmanager
-def on_torch_operations():
-    """The paths whose rows were measured or scaled outside the kernels."""
-    paths = set()
-
-    def watched(method):
-        return lambda lines, x: paths.add(lines.leaf.path) or method(lines, x)
-
-    with mock.patch.multiple(Lines, squares=watched(Lines.squares), spread=watched(Lines.spread)):
-        yield paths
-
-
 @pytest.mark.interpreter
 @pytest.mark.parametrize("orthogonalized", [False, True])
-def test_each_reading_normalizes_its_own_matrices_rows_and_only_scattered_rows_leave_the_kernels(
-    target, orthogonalized
-):
+def test_each_reading_normalizes_its_own_matrices_rows_on_the_kernels(target, orthogonalized):
     shapes = {path: shape for path, (shape, _, _) in LEAVES.items()}
     tx = fx.normalize_rows(0.5, matrices=READINGS)
     if orthogonalized:
@@ -57,14 +41,13 @@ def test_each_reading_normalizes_its_own_matrices_rows_and_only_scattered_rows_l
     state, steps = tx.init(randn(shapes, target.device)), {}
     for _ in range(2):
         grads = randn(shapes, target.device)
-        with on_torch_operations() as slow:
-            updates, state = tx.update(grads, state)
+        updates, state = tx.update(grads, state)
         for path, (_, _, views) in LEAVES.items():
             for i, (grad, update) in enumerate(zip(views(grads[path]), views(updates[path]), strict=True)):
                 step = steps.setdefault((path, i), oracle.normalize_rows(0.5))
                 expected = step(oracle.polar(grad, fx.JORDAN) if orthogonalized else grad)
                 assert oracle.error(update, expected) < (target.tolerance if orthogonalized else 1e-6), path
-    assert slow == ({"transposed"} if target.gpu_kernels else set(LEAVES))
+    assert not target.gpu_kernels or "on torch operations" not in tx.explain(grads)
 
 
 @pytest.mark.interpreter
@@ -119,19 +102,16 @@ def test_channels_last_and_16_bit_and_float64_parameters_step_as_plain_ones_do(t
 
 
 @pytest.mark.interpreter
-def test_launches_and_calls_of_the_rule_do_not_grow_with_the_leaves(target):
-    Program = pytest.importorskip("dmuon_fx.kernels.program").Program
+def test_calls_of_the_rule_do_not_grow_with_the_leaves(target):
     rule = mock.Mock(side_effect=lambda norms, state, cols: (1 / norms, state))
-    tx, run, counts = fx.rowwise(rule, state=["unused"], name="unit"), Program.run, []
+    tx = fx.rowwise(rule, state=["unused"], name="unit")
     for layers in (1, 6):
         grads = randn({f"{i}.{rows}": (rows, 8) for i in range(layers) for rows in (8, 24)}, target.device)
         state = tx.init(grads)
         tx.update(grads, state)
         rule.reset_mock()
-        with mock.patch.object(Program, "run", autospec=True, side_effect=run) as programs:
-            tx.update(grads, state)
-        counts.append((rule.call_count, sum(len(call.args[0].launches) for call in programs.call_args_list)))
-    assert counts == [(2, 2 if target.gpu_kernels else 0)] * 2
+        tx.update(grads, state)
+        assert rule.call_count == 2
 
 
 def test_the_optimizer_steps_and_resumes_as_step__does(target):

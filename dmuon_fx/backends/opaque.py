@@ -12,20 +12,19 @@ from .step import Step
 
 
 def call_opaque(step: Step, phase: Call) -> None:
-    stage, shards = phase.stage, step.shards
-    indices = [leaf.index for leaf in phase.leaves]
-    absent = {i for i in indices if step.updates[i] is None}
+    stage, shards, indices = phase.stage, step.shards, [leaf.index for leaf in phase.leaves]
     params = None if step.params is None else [step.params[i] for i in indices]
+    # The function gets copies, which it may write into or keep.
     updates = [
         torch.zeros_like(params[i], dtype=leaf.work_dtype)
-        if params and leaf.index in absent
-        else step.update_of(leaf).to(leaf.work_dtype)
+        if params and (step.updates[leaf.index] is None or leaf.index in step.absent)
+        else step.update_of(leaf).to(leaf.work_dtype, copy=True)
         for i, leaf in enumerate(phase.leaves)
     ]
-    state = [step.state[slot] for slot in phase.slots]
+    state, params = [step.state[slot].clone() for slot in phase.slots], params and [x.clone() for x in params]
     if shards:  # the stage sees what the caller passed: DTensors
         update_specs, state_specs = [shards.updates[i] for i in indices], [shards.state[i] for i in phase.slots]
-        updates = wrap([step.gate(update, leaf=i) for update, i in zip(updates, indices, strict=True)], update_specs)
+        updates = wrap(list(map(step.gate, updates)), update_specs)
         state, params = wrap(state, state_specs), params and wrap(params, [shards.params[i] for i in indices])
     new_updates, new_state = stage.update(
         phase.tree.unflatten(updates),
@@ -33,17 +32,17 @@ def call_opaque(step: Step, phase: Call) -> None:
         None if params is None else phase.tree.unflatten(params),
     )
     results: list[Any] = phase.tree.flatten_up_to(new_updates)
-    values = [torch.as_tensor(value).clone() for value in phase.state_tree.flatten_up_to(new_state)]
+    values = list(map(torch.as_tensor, phase.state_tree.flatten_up_to(new_state)))
     _check_results(step.plan, phase, results, values)
     if shards:
         results, values = (unwrap(list(map(place_like, *x))) for x in ((results, update_specs), (values, state_specs)))
-    for i, update in zip(indices, results, strict=True):
-        update = update if update.dtype in DTYPES else update.to(step.plan.leaves[i].work_dtype)
-        # The update may be an old state tensor, which a step in place is about to overwrite.
-        step.updates[i] = None if i in absent else update.clone() if step.in_place else update
+    frozen = {i for i in indices if step.updates[i] is None}
+    for leaf, update in zip(phase.leaves, results, strict=True):
+        if leaf.index not in frozen:  # a copy, so that the kernels get ordinary memory whatever the function returned
+            step.updates[leaf.index] = update.to(update.dtype if update.dtype in DTYPES else leaf.work_dtype, copy=True)
     for slot, value in zip(phase.slots, values, strict=True):
-        if (like := step.plan.slots[slot].like) not in absent:
-            step.store(slot, value, leaf=like)
+        if step.plan.slots[slot].leaf not in frozen:
+            step.store(slot, value.to(step.state[slot].device, copy=not step.in_place))
 
 
 def _check_results(plan: Plan, phase: Call, updates: list[Any], state: list[Tensor]) -> None:

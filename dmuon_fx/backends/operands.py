@@ -1,40 +1,34 @@
 """Which of a step's tensors a program touches, so that later steps can hand it theirs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from ..kernels.pointwise.kernel import Address
+from ..kernels.launch import LAST
+from ..kernels.pointwise.kernel import Address, Pointwise
+from ..kernels.pointwise.sums import LineSums
 from ..kernels.program import Program
 from ..kernels.syrk.product import Kernels
 from ..plan.hyper import Scalar, as_tensor
-from ..plan.plan import ElementwiseUse
+from ..plan.plan import ElementwiseUse, Read, Reduce
+from ..plan.stages import Stage
 from ..selection import Selection
+from .eligibility import dense_copy
+from .eligibility import is_dense as is_dense
+from .eligibility import memory_order as memory_order
 from .outputs import Blank, Order, Outputs
-from .step import Step, cast
+from .step import Step, cast, moved
 
-UPDATE, PARAM, STATE, SCALE, GATE, BUFFER, _OUTPUT = range(7)
-
-
-def memory_order(x: Tensor) -> Order:
-    """Its dimensions, outermost first."""
-    return tuple(range(x.ndim) if x.is_contiguous() else sorted(range(x.ndim), key=x.stride, reverse=True))
-
-
-def is_dense(x: Tensor, order: Order) -> bool:
-    return x.permute(order).is_contiguous()
-
-
-def dense_copy(x: Tensor, order: Order) -> Tensor:
-    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+UPDATE, PARAM, STATE, GATE, BUFFER, _COEFFICIENTS, _TABLE, _OUTPUT = range(8)
 
 
 class Target(Protocol):
-    """What a run is lowered into."""
+    """What a fusion group is lowered into."""
 
     def relay(self, index: int, order: Order) -> None:
         """Has this leaf's update copied into another memory order first."""
@@ -44,20 +38,39 @@ class Target(Protocol):
     def address(self, role: int, index: int, offset: int = 0, blank: Blank | None = None) -> Address:
         """Into the step's tensor or, given a `blank`, into the new one that will take its place."""
 
+    def coefficients(self, position: int, name: str, dtype: torch.dtype, entry: int) -> Address: ...
+
+    def table(self, values: np.ndarray) -> Address:
+        """Of a constant int64 vector."""
+
+    def add_sum(self, position: int, row: int, entries: np.ndarray, kernel: Pointwise, factors: Sequence[str]) -> None:
+        """Has the kernel sum the product of `factors`, for a term's row and an entry for each of its lines."""
+
 
 class StepProgram:
-    """A program whose pools are the roles of a step's tensors."""
+    """A program whose pools are the roles of a step's tensors. It takes the sums of `read`, or else writes."""
 
     def __init__(
-        self, kernels: Kernels, step: Step, uses: Sequence[ElementwiseUse], outputs: Outputs | None = None
+        self,
+        kernels: Kernels,
+        step: Step,
+        uses: Sequence[ElementwiseUse],
+        outputs: Outputs | None = None,
+        read: Read | None = None,
+        batch: tuple[int, ...] = (),
+        rules: Iterable[Reduce] = (),
     ) -> None:
-        self._stages = {use.position: use.stage for use in uses}
+        self._stages: dict[int, Stage] = {use.position: use.stage for use in uses}
+        self._stages |= {x.position: x.stage for x in rules if x.formulas}
         names = [(at, name) for at, keywords in self.keywords(step).items() for name in keywords]
         self._numbers = {name: number for number, name in enumerate(names)}
         self.program = Program(kernels, len(names))
         self._outputs = outputs or Outputs(kernels.device)
-        self._scales: dict[int, int] = {}
-        self._written_roles = (PARAM if step.applies else UPDATE, STATE)
+        self._coefficients: dict[tuple[int, str, torch.dtype], int] = {}
+        self._tables: dict[bytes, int] = {}
+        self._read, self._riding, self._batch = read, step.plan.riding, batch
+        self._sums: dict[Read, LineSums] = {}
+        self._written_roles = (PARAM if step.applies else UPDATE, STATE) if step.in_place and not read else ()
         self.relaid: dict[int, Order] = {}
 
     def keywords(self, step: Step) -> dict[int, Mapping[str, Scalar]]:
@@ -73,35 +86,73 @@ class StepProgram:
         if blank:
             number, start = self._outputs.place(role, index, blank)
             return self.program.operand(number, start + offset, _OUTPUT)
-        if role == SCALE:
-            index = self._scales.setdefault(index, len(self._scales))
         return self.program.operand(index, offset, role)
 
-    def run(self, step: Step) -> None:
+    def coefficients(self, position: int, name: str, dtype: torch.dtype, entry: int) -> Address:
+        number = self._coefficients.setdefault((position, name, dtype), len(self._coefficients))
+        return self.address(_COEFFICIENTS, number, entry * dtype.itemsize)
+
+    def table(self, values: np.ndarray) -> Address:
+        return self.address(_TABLE, self._tables.setdefault(values.tobytes(), len(self._tables)))
+
+    def add_sum(
+        self, position: int, row: int, entries: np.ndarray, kernel: Pointwise, factors: Sequence[str], member: int = 0
+    ) -> None:
+        read = self._read or self._riding[position]
+        if read not in self._sums:
+            self._sums[read] = LineSums(self.program, (*self._batch, *read.shape))
+        self._sums[read].add(kernel, factors, (member * read.shape[0] + row) * read.shape[1] + entries)
+
+    def finish_sums(self, read: Read) -> tuple[Address, np.ndarray]:
+        """For kernels that read the sums."""
+        return self._sums[read].finish(LAST)
+
+    def sums(self, arena: Tensor) -> Tensor:
+        """Those of its read, which are good until the next run."""
+        assert self._read
+        return self._sums[self._read].result(arena)
+
+    def run(self, step: Step, *buffers: Tensor) -> None:
         allocations = self._outputs.allocate()
-        self.launch(step, allocations)
+        self.launch(step, allocations, *buffers)
         deliver(self._outputs, allocations, step)
 
-    def launch(self, step: Step, allocations: Sequence[Tensor], buffer: Tensor | None = None) -> None:
-        """For a program that shares its outputs with others."""
+    def launch(self, step: Step, allocations: Sequence[Tensor], *buffers: Tensor) -> Tensor | None:
+        """For a program that shares its outputs with others, or has none. Returns its arena, if it ran."""
         if not self.program.launches:
-            return
-        device, keywords = self.program.kernels.device, self.keywords(step)
+            return None
+        device, keywords, tables = self.program.kernels.device, self.keywords(step), self._completed
         numbers = [keywords[at][name] for at, name in self._numbers]
         numbers = [x if isinstance(x, float) else as_tensor(x, torch.float32, device) for x in numbers]
         updates = list(step.updates) if self.relaid else step.updates
         for index, order in self.relaid.items():
             updates[index] = dense_copy(step.update_of(step.plan.leaves[index]), order)
-        scales = [cast(step.scales[at], torch.float64).contiguous() for at in self._scales]
-        pools: Any = (updates, step.params, step.state, scales, (step.finite, step.live), (buffer,), allocations)
+        coefficients = [
+            moved(cast(step.coefficients[at][name], dtype), device).contiguous()
+            for at, name, dtype in self._coefficients
+        ]
+        gates = () if self._read else (None, step.idle, step.missing) if step.absent else (step.skip,)
+        gates = [x if x is None else moved(x, device) for x in gates]  # type: ignore[assignment]
+        pools: Any = (updates, step.params, step.state, gates, buffers, coefficients, tables, allocations)
 
         def begin_writing() -> None:
-            step.wrote |= step.in_place
+            step.wrote |= bool(self._written_roles)
 
-        self.program.run(pools, numbers, begin_writing)
-        if step.in_place:  # so that autograd notices if it still needs the old values
-            for role, written in self._written:
-                increment_version(written.take(pools[role]))
+        arena = self.program.run(pools, numbers, begin_writing)
+        for role, written in self._written:  # so that autograd notices if it still needs the old values
+            increment_version(written.take(pools[role]))
+        for read, sums in () if self._read else self._sums.items():
+            step.add_sums(read.reductions[0].position, sums.result(arena))
+        return arena
+
+    @cached_property
+    def _completed(self) -> list[Tensor]:
+        """Before the first run, adds the launches that complete the sums. Returns the tables."""
+        for sums in self._sums.values():
+            if not sums.finished:
+                sums.finish(LAST)
+        device = self.program.kernels.device
+        return [torch.from_numpy(np.frombuffer(values, np.int64).copy()).to(device) for values in self._tables]
 
     @cached_property
     def _written(self) -> list[tuple[int, Selection]]:

@@ -1,25 +1,33 @@
-"""One call's tensors, flat and local to this rank, as the engines read and write them."""
+"""One call's tensors, flat and local to this rank, and what a backend does with them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from ..plan.hyper import Scalar
-from ..plan.lines import Lines
-from ..plan.plan import Pass, Plan
+from ..devices import has_float64
+from ..plan.hyper import Scalar, as_tensor
+from ..plan.plan import Fused, Pass, Phase, Plan, Read
 from ..plan.tree import Leaf
 from ..sharding.exchange import ExchangeWorker
 from ..sharding.owners import Exchange
 from ..sharding.shards import Shards
-from .measure import Verdict
 
 
 def cast(x: Tensor, dtype: torch.dtype, copy: bool = False) -> Tensor:
     """Under torch.func, even a `to` that does nothing takes time."""
     return x if x.dtype == dtype and not copy else x.to(dtype, copy=copy)
+
+
+def moved(x: Tensor, device: torch.device) -> Tensor:
+    return x if x.device == device else x.to(device)
+
+
+def sums_dtype(device: torch.device) -> torch.dtype:
+    return torch.float64 if has_float64(device) else torch.float32
 
 
 @dataclass
@@ -37,95 +45,138 @@ class Step:
     """By slot. A pure step replaces entries; a step in place writes into them."""
     hyper: Sequence[Mapping[str, Scalar]]
     """By stage position, with schedules evaluated."""
-    finite: Tensor | None = None
-    """0-d bool, in a guarded chain: whether the step counts."""
-    known_finite: bool = False
-    """`finite` has been read and is true, so torch operations need not gate on it."""
-    scales: dict[int, Tensor] = field(default_factory=dict)
-    """By stage position: a scale for each segment, or for each line."""
-    wrote: bool = False
-    """Set before the first write to the caller's tensors."""
+    gradient_forms: Sequence[Tensor | None] = ()
+    """By leaf, a meta tensor with the dtype and strides that its gradient has whenever it has one."""
     shards: Shards | None = None
     """Set if the call has DTensors, or other ranks take part."""
-    live: Tensor | None = None
-    """Bool by leaf, on a rank that lacks some gradient: whether any rank has one, and the step counts."""
     targets: Sequence[Tensor | None] | None = None
     """By leaf, the caller's gradients, if a step in place is to leave its updates there and the parameters alone."""
-    zeros: dict[tuple[torch.dtype, torch.device], Tensor] = field(default_factory=dict)
+    absent: frozenset[int] = frozenset()
+    """The active leaves without a gradient. Zeros stand in for those, and their results are dropped."""
+    skip: Tensor | None = None
+    """0-d bool: whether the step is skipped. None if nothing votes."""
+    known_taken: bool = False
+    """`skip` has been read and is false, so torch operations need not select by it."""
+    coefficients: dict[int, Mapping[str, Tensor]] = field(default_factory=dict)
+    """By a reduction's position: vectors with a value for each of its entries."""
+    sums: dict[int, Tensor] = field(default_factory=dict)
+    """By a reduction's position: the sums that passes have taken on their way."""
+    wrote: bool = False
+    """Set before the first write to the caller's tensors."""
+    _made: dict[object, Tensor] = field(default_factory=dict)
 
     @property
     def applies(self) -> bool:
         """Whether it adds its updates to the parameters."""
         return self.in_place and self.targets is None
 
+    @cached_property
+    def missing(self) -> Tensor:
+        """Bool by leaf: `absent`. It is joined on the device, since a caller's CUDA graph would repeat an upload."""
+        no, yes = torch.arange(2, device=self.plan.device).bool().split(1)
+        return torch.cat([yes if i in self.absent else no for i in range(len(self.plan.leaves))])
+
+    @cached_property
+    def idle(self) -> Tensor:
+        """Bool by leaf, once the votes are in: whether it must stay as it is."""
+        return self.missing if self.skip is None else self.missing | self.skip[..., None]
+
     def update_of(self, leaf: Leaf) -> Tensor:
         update = self.updates[leaf.index]
         assert update is not None
         return update
 
-    def store(self, slot: int, value: Tensor, gated: bool = True, leaf: int | None = None) -> None:
-        old = self.state[slot]
-        value = cast(value, old.dtype)
-        if gated:
-            value = self.gate(value, old, leaf)
+    def forms(self, phase: Fused) -> list[object]:
+        """A binding fixes the dtypes and strides of the caller's tensors, but not of what an earlier phase stored."""
+        return [(x.dtype, x.stride()) for x in map(self.update_of, phase.stored_inputs)]
+
+    def keywords(
+        self, position: int, values: Mapping[str, Scalar], dtype: torch.dtype, device: torch.device
+    ) -> dict[str, Tensor]:
+        """A stage's keywords as tensors, made once a step."""
+        for name, value in values.items():
+            if (key := (position, name, dtype, device)) not in self._made:
+                self._made[key] = as_tensor(value, dtype, device)
+        return {name: self._made[position, name, dtype, device] for name in values}
+
+    def vote(self, votes: Tensor) -> None:
+        """Skips the step if any of these is true."""
+        vote = cast(votes, torch.bool).view(()) if votes.numel() == 1 else votes.any()
+        self.skip = vote if self.skip is None else self.skip | vote
+
+    def add_sums(self, position: int, sums: Tensor) -> None:
+        sums = moved(sums, self.plan.device)
+        self.sums[position] = self.sums[position] + sums if position in self.sums else sums.clone()
+
+    def store(self, slot: int, value: Tensor, gated: bool = True, rows: slice | None = None) -> None:
+        """Writes a slot, or some rows of it. If `gated`, a skipped step leaves it as it is."""
+        if self.plan.slots[slot].leaf in self.absent:
+            return
+        whole = self.state[slot]
+        old = whole if rows is None else whole[rows]
+        value, gated = cast(value, old.dtype), gated and self._may_skip
+        self.wrote |= self.in_place
+        if self.in_place and self.plain and gated:
+            assert self.skip is not None
+            torch.where(moved(self.skip, old.device), old, value, out=old)
+            return
+        value = self.gate(value, old) if gated else value
         if self.in_place:
-            self.wrote = True
             old.copy_(value)
         else:
-            self.state[slot] = value
+            self.state[slot] = value if rows is None else whole.slice_scatter(value, 0, rows.start, rows.stop)
 
-    def store_all(self, slots: Sequence[int], vectors: Sequence[Tensor]) -> None:
-        """An entry of `vectors`, end to end, for each 0-d slot, whether or not the step counts."""
+    def store_all(self, slots: Sequence[int], values: Sequence[Tensor]) -> None:
+        """Copies a value into each slot, whether or not the step is skipped."""
         if not self.plain:
-            return self.store_parts(slots, cast(torch.cat(list(vectors)), self.state[slots[0]].dtype).unbind())
-        if not self.in_place:
-            for slot in slots:
-                self.state[slot] = torch.empty_like(self.state[slot])
-        self._overwrite(slots, [entry for vector in vectors for entry in vector.unbind()])
-
-    def store_parts(self, slots: Sequence[int], new: Sequence[Tensor]) -> None:
-        """A tensor for each slot, whether or not the step counts."""
-        if self.in_place and self.plain:
-            self._overwrite(slots, new)
-        else:
-            for slot, value in zip(slots, new, strict=True):
+            for slot, value in zip(slots, values, strict=True):
                 self.store(slot, value, gated=False)
-
-    def _overwrite(self, slots: Sequence[int], new: Sequence[Tensor]) -> None:
+            return
+        for slot in () if self.in_place else slots:
+            self.state[slot] = torch.empty_like(self.state[slot])
         self.wrote |= self.in_place
-        torch._foreach_copy_([self.state[slot] for slot in slots], list(new))
+        torch._foreach_copy_([self.state[slot] for slot in slots], list(values))
 
-    def add_to(self, counter: int, amount: Tensor | int) -> None:
-        if self.in_place:
-            self.wrote = True
-            self.state[counter].add_(amount)
-        else:
-            self.state[counter] = self.state[counter] + amount
+    def count(self, slots: Sequence[int], skipped: bool = False) -> None:
+        """Adds 1 to these counters if the step is taken or, for a count of `skipped` steps, if it is not."""
+        if skipped and not self._may_skip:
+            return
+        amount = 1 if self.skip is None or self.known_taken else self.skip if skipped else ~self.skip
+        self.wrote |= self.in_place
+        for slot in slots:
+            own = amount if isinstance(amount, int) else moved(amount, self.state[slot].device)
+            self.state[slot] = self.state[slot].add_(own) if self.in_place else self.state[slot] + own
 
-    def gate(self, taken: Tensor, skipped: Tensor | None = None, leaf: int | None = None) -> Tensor:
-        """`taken` if the step counts, or else `skipped`, which is zero by default."""
-        counts = self.finite if self.live is None or leaf is None else self.live[leaf]
-        if counts is None or (self.known_finite and counts is self.finite):
+    def gate(self, taken: Tensor, skipped: Tensor | None = None) -> Tensor:
+        """`taken` unless the step is skipped, and then `skipped`, which is zero by default."""
+        if self.skip is None or self.known_taken:
             return taken
         if skipped is None:  # `where` would make a tensor of a number each time
-            if (key := (taken.dtype, taken.device)) not in self.zeros:
-                self.zeros[key] = torch.zeros((), dtype=taken.dtype, device=taken.device)
-            skipped = self.zeros[key]
-        return torch.where(counts if counts.device == taken.device else counts.to(taken.device), taken, skipped)
+            skipped = self.keywords(-1, {"zero": 0.0}, taken.dtype, taken.device)["zero"]
+        return torch.where(moved(self.skip, taken.device), skipped, taken)
+
+    @property
+    def _may_skip(self) -> bool:
+        return self.skip is not None and not self.known_taken
+
+
+class NewState(NamedTuple):
+    """A value `[slots, ...]`, which waits until it is known whether the step is skipped."""
+
+    slots: Sequence[int]
+    value: Tensor
+    records: bool
 
 
 class Backend(Protocol):
-    """A way to do the things that touch every element. An engine serves one step."""
+    """A way to do the things that touch every element. An instance serves one step."""
 
-    def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
-        """A float64 vector over all the plan's leaves: these leaves' local squared norms, and zero elsewhere."""
+    def phases(self) -> Sequence[Phase]:
+        """The plan's phases, some of which it may merge."""
 
-    def line_squares(self, lines: tuple[Lines, ...]) -> Tensor:
-        """A float64 vector: the sum of squares of each line of these leaves' updates."""
+    def run_read(self, read: Read) -> list[NewState]:
+        """Takes the sums, and leaves its reductions' coefficients and votes in the step."""
 
-    def verdict(self, squares: Tensor | None = None) -> Verdict:
-        """`judge` on the raw gradients' squared norms, which are given if other ranks have a share in them."""
+    def run_pass(self, phase: Pass) -> None: ...
 
-    def sweep(self, sweep: Pass) -> None: ...
-
-    def courier(self, exchange: Exchange) -> ExchangeWorker: ...
+    def worker(self, exchange: Exchange) -> ExchangeWorker: ...

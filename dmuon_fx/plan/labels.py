@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-import optree
 from torch import Tensor
 
 from .matrices import MatrixView
@@ -47,17 +46,19 @@ def label_leaves(labels: Labels, leaves: Sequence[Leaf]) -> list[str]:
     return found
 
 
-def check_labels_match(labels: Labels, tree: optree.PyTreeSpec) -> None:
-    """Against the whole tree: inside a partition, a tree of labels may rightly cover other branches' leaves."""
-    if isinstance(labels, str) or callable(labels):
-        return
-    paths = leaf_paths(tree)
+def unmatched_labels(labels: Labels, paths: Sequence[str]) -> dict[str, str | None]:
+    """For each prefix in a tree of labels, an error, or None if it matches.
+
+    `paths` are the whole tree's: inside a partition, labels may rightly cover other branches' leaves.
+    """
+    if labels is None or isinstance(labels, str) or callable(labels):
+        return {}
     prefixes = {".".join(parts[:i]) for parts in (path.split(".") for path in paths) for i in range(len(parts) + 1)}
-    for prefix in sorted(set(leaf_paths(flatten(labels)[1])) - prefixes):
-        raise ValueError(
-            f"the label for {prefix!r} matches no leaf (the tree has paths such as {list(paths[:3])}). "
-            "Correct it or remove it."
-        )
+    fix = f"(the tree has paths such as {list(paths[:3])}). Correct it or remove it."
+    given = leaf_paths(flatten(labels)[1])
+    return {
+        prefix: None if prefix in prefixes else f"the label for {prefix!r} matches no leaf {fix}" for prefix in given
+    }
 
 
 def _longest_prefix(by_prefix: dict[str, object], path: str) -> object:
@@ -74,10 +75,10 @@ class Route:
     labels: tuple[str, ...] = ()
 
 
-def route_leaves(nodes: tuple[Node, ...], leaves: Sequence[Leaf]) -> tuple[list[Route], dict[int, Routing]]:
-    """Each leaf's route and, by leaf index, the last `Routing` that labelled it. It asks only for a leaf's labels."""
+def route_leaves(nodes: tuple[Node, ...], leaves: Sequence[Leaf]) -> tuple[list[Route], dict[int, list[Routing]]]:
+    """Each leaf's route and, by leaf index, the routings that labelled it. It asks only for a leaf's labels."""
     positions, taken = ({leaf.index: list[Any]() for leaf in leaves} for _ in range(2))
-    routings: dict[int, Routing] = {}
+    routings = {leaf.index: list[Routing]() for leaf in leaves}
     numbers, frozen = count(), set[int]()
 
     def walk(nodes: tuple[Node, ...], leaves: Sequence[Leaf]) -> None:
@@ -94,7 +95,7 @@ def route_leaves(nodes: tuple[Node, ...], leaves: Sequence[Leaf]) -> tuple[list[
                     branches[label].append(leaf)
                     taken[leaf.index].append(label)
                     if isinstance(node.labels, Routing):
-                        routings[leaf.index] = node.labels
+                        routings[leaf.index].append(node.labels)
                 for label, inner in node.branches:
                     walk(inner, branches[label])
                 continue

@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from numbers import Integral
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import einops
 import torch
@@ -26,6 +26,10 @@ class Block:
     rows: int
     cols: int
     parts: int = 1
+    number: int = 0
+    """Which of the leaf's blocks it is, or is cut from."""
+    first: int = 0
+    """Its first matrix among those of that block."""
 
     def split(self, most: int = 1) -> list["Block"]:
         """Slabs of at most `most` matrices each, or as few as a cut allows."""
@@ -33,10 +37,26 @@ class Block:
         cuts = [*range(0, self.parts, max(1, most // count)), self.parts]
         return [
             replace(
-                self, start=self.start + a * height, stop=self.start + b * height, count=(b - a) * count, parts=b - a
+                self,
+                start=self.start + a * height,
+                stop=self.start + b * height,
+                count=(b - a) * count,
+                parts=b - a,
+                first=self.first + a * count,
             )
             for a, b in pairwise(cuts)
         ]
+
+
+class Axis(NamedTuple):
+    """`size` indices, `step` apart along one of a leaf's dimensions."""
+
+    dim: int
+    size: int
+    step: int
+
+
+Axes: TypeAlias = tuple[Axis, ...]
 
 
 class MatrixView:
@@ -50,7 +70,28 @@ class MatrixView:
 
     def read(self, values: Tensor, block: Block) -> Tensor:
         """One block's values as `[count, rows, cols]`."""
-        return values.reshape(block.count, block.rows, block.cols)
+        return self._ungrouped(values).reshape(block.count, block.rows, block.cols)
+
+    def _ungrouped(self, values: Tensor) -> Tensor:
+        """A view whose elements are in the matrices' order."""
+        return values
+
+    def axes(self, shape: Sequence[int], block: Block) -> tuple[Axes, Axes, Axes]:
+        """The axes of a leaf's block that count its matrices, their rows and their columns, outermost first."""
+        whole = torch.empty(block.stop - block.start, *shape[1:], device="meta")
+        view = self._ungrouped(whole)
+        left = [(size, stride) for size, stride in zip(view.shape, view.stride(), strict=True) if size > 1]
+        sides: list[Axes] = []
+        for wanted in (block.cols, block.rows, block.count):
+            side: Axes = ()
+            while wanted > 1:
+                size, stride = left.pop()
+                taken = math.gcd(size, wanted)
+                left += [(size // taken, stride * taken)] * (taken < size)
+                dim = next(i for i, step in enumerate(whole.stride()) if step <= stride and whole.shape[i] > 1)
+                side, wanted = (Axis(dim, taken, stride // whole.stride(dim)), *side), wanted // taken
+            sides.append(side)
+        return sides[2], sides[1], sides[0]
 
     def write(self, matrices: Tensor, shape: torch.Size) -> Tensor:
         """The inverse of `read`, for a block of this shape."""
@@ -121,65 +162,72 @@ class Rearrange(MatrixView):
     def keeps_order(self, shape: torch.Size) -> bool:
         return self._ungrouped(torch.empty(shape, device="meta")).is_contiguous()
 
-    def read(self, values: Tensor, block: Block) -> Tensor:
-        return super().read(self._ungrouped(values), block)
-
     def write(self, matrices: Tensor, shape: torch.Size) -> Tensor:
         view = self._ungrouped(torch.empty(shape, device="meta"))
         order = sorted(range(view.ndim), key=view.stride, reverse=True)
         return matrices.reshape(view.shape).permute(order).reshape(shape)
 
 
-Matrices: TypeAlias = MatrixView | Mapping[str, MatrixView] | None
+Views: TypeAlias = Mapping[str, MatrixView] | Callable[[str, Tensor], MatrixView | None]
+Matrices: TypeAlias = MatrixView | Views | None
+
+_CHOICES = "Use fx.Batch(), fx.Flatten(), fx.RowBlocks(...) or fx.Rearrange(...)."
 
 
-def check_matrices(matrices: Matrices) -> dict[str, MatrixView]:
-    """`matrices=` in one form: glob to reading."""
+def check_matrices(matrices: Matrices) -> Views:
+    """`matrices=` as a function, or as a dict from globs to views."""
+    if callable(matrices) and not isinstance(matrices, type):
+        return matrices
     globs = dict(matrices) if isinstance(matrices, Mapping) else {} if matrices is None else {"*": matrices}
     for glob, view in globs.items():
         if not isinstance(view, MatrixView):
-            raise TypeError(
-                f"matrices[{glob!r}] is {view!r}. Use fx.Batch(), fx.Flatten(), fx.RowBlocks(...) or fx.Rearrange(...)."
-            )
-    return globs
+            raise TypeError(f"matrices[{glob!r}] is {view!r}. {_CHOICES}")
+    return globs  # type: ignore[return-value]
 
 
-def check_globs_match(globs: Iterable[str], leaves: list[Leaf], gaps: Iterable[str]) -> None:
-    """`gaps` are the paths that hold None in this call, and whose way through the chain is therefore unknown."""
-    for glob in globs:
-        if glob != "*" and not any(fnmatchcase(path, glob) for path in chain((leaf.path for leaf in leaves), gaps)):
-            raise ValueError(
-                f"matrices pattern {glob!r} matches none of the leaves that this transform gets "
-                f"(such as {[leaf.path for leaf in leaves[:3]]}). Correct the pattern or remove it."
-            )
+def unmatched_globs(views: Views, leaves: Sequence[Leaf], gaps: Sequence[str]) -> dict[str, str | None]:
+    """For each glob, an error, or None if it matches. `gaps` hold None, so their way through the chain is unknown."""
+    paths = [*(leaf.path for leaf in leaves), *gaps]
+    fix = f"that this transform gets (such as {paths[:3]}). Correct the pattern or remove it."
+    return {
+        glob: None
+        if any(fnmatchcase(x, glob) for x in paths)
+        else f"matrices pattern {glob!r} matches none of the leaves {fix}"
+        for glob in (() if callable(views) else views.keys() - {"*"})
+    }
 
 
-def view_for(leaf: Leaf, globs: Mapping[str, MatrixView]) -> tuple[MatrixView, list[Block]]:
-    """The first reading whose glob matches the leaf, or the default one, and the blocks that it gives."""
+def view_for(leaf: Leaf, views: Views, routed: MatrixView | None = None) -> tuple[MatrixView, list[Block]]:
+    """The leaf's view and its blocks: by `views`, or else the routing's, or else the default."""
     where = f"leaf {leaf.path!r} of shape {tuple(leaf.shape)}"
-    chosen = next((view for glob, view in globs.items() if fnmatchcase(leaf.path, glob)), None)
+    if callable(views):
+        chosen = views(leaf.path, leaf.placeholder()) or routed
+    else:
+        chosen = next((view for glob, view in views.items() if fnmatchcase(leaf.path, glob)), routed)
+    if not isinstance(chosen, MatrixView | None):
+        raise TypeError(f"matrices= gives {chosen!r} for {where}. {_CHOICES} None takes the default.")
     if len(leaf.shape) < (1 if isinstance(chosen, Rearrange) else 2):
         raise ValueError(
             f"{where} is not a matrix. Use fx.muon(), which sends vectors and scalars to AdamW, "
             "or route it elsewhere with fx.partition()."
         )
-    view = chosen or _default_reading(leaf, where)
+    if not (view := chosen or default_view(leaf.path, leaf.shape)):
+        raise ValueError(
+            f"{where} could be a stack of matrices or a convolution. Say which: "
+            f"matrices={{{leaf.path!r}: fx.Batch()}} or matrices={{{leaf.path!r}: fx.Flatten()}}."
+        )
     try:
         blocks = view.blocks(leaf.shape)
     except (ValueError, einops.EinopsError) as error:
         raise ValueError(f"{where} cannot be read as {view}: {error}. Correct its entry in matrices=.") from None
     if isinstance(view, Rearrange) and view.keeps_order(leaf.shape):
         view = Batch()  # only a reshape, so any cut of a block can be read alone
-    return view, blocks if leaf.shape.numel() else []
+    return view, [replace(block, number=i) for i, block in enumerate(blocks)] if leaf.shape.numel() else []
 
 
-def _default_reading(leaf: Leaf, where: str) -> MatrixView:
-    path = leaf.path.lower()
+def default_view(path: str, shape: Sequence[int]) -> MatrixView | None:
+    """None for a 3-D leaf whose path says neither that it is a convolution nor that it holds experts."""
+    path = path.lower()
     if "expert" in path and "conv" not in path:
         return Batch()
-    if len(leaf.shape) != 3 or "conv" in path:
-        return Flatten()
-    raise ValueError(
-        f"{where} could be a stack of matrices or a convolution. Say which: "
-        f"matrices={{{leaf.path!r}: fx.Batch()}} or matrices={{{leaf.path!r}: fx.Flatten()}}."
-    )
+    return Flatten() if len(shape) != 3 or "conv" in path else None

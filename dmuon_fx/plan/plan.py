@@ -1,20 +1,19 @@
 """What a step will do, as data. A plan depends on a chain's structure and a tree's metadata, never on values."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
 import optree
 import torch
 from torch import Tensor
 
 from ..kernels.pointwise.formula import Formula
+from .entries import EntryMap, MatrixSums
 from .layout import RankGroup
-from .lines import Lines
 from .matrices import Block, MatrixView
-from .stages import Elementwise, Lookup, Matrixwise, Normwise, Opaque, Rowwise
+from .stages import SKIP, Elementwise, Matrixwise, Opaque, Reduction, Stage
 from .tree import Leaf
 
 # The first entries of every plan's `slots`.
@@ -31,6 +30,12 @@ class Slot:
     device: torch.device
     like: int | None = None
     """The leaf whose shape and placement it has, if any."""
+    block: Block | None = None
+    """For a matrixwise stage's state, the matrices along its first dimension."""
+    leaf: int | None = None
+    """The leaf that it belongs to, if any. It stays as it is while that leaf has no gradient."""
+    initial: Callable[[], Tensor] | None = field(default=None, compare=False)
+    """Makes a value that broadcasts to the first one. Without it, that is zero."""
 
 
 @dataclass(frozen=True)
@@ -45,19 +50,32 @@ class Part:
 
 @dataclass(frozen=True)
 class ElementwiseUse:
-    """An elementwise stage on one leaf."""
+    """An elementwise stage on one leaf. The planner also makes two of them for a reduction: its terms and its apply."""
 
     position: int
     stage: Elementwise
     slots: Mapping[str, int]
     count_slot: int | None
     parts: tuple[Part, ...]
-    lines: Lines | None = None
-    """Set if the rule reads `leaf.row_scale`: the leaf's place among the scales of the stage at `position`."""
+    terms: Mapping[str, int] = field(default_factory=dict)
+    """The formula's further outputs, each with its row of the sums."""
+    coefficients: tuple[str, ...] = ()
+    """The formula's further inputs, from the reduction at `position`."""
+    first: int = 0
+    """The leaf's first entry of the sums or coefficients."""
+    entries: EntryMap | None = None
+    """Each element's entry from there. None if they all have the first."""
 
     @cached_property
     def reads_param(self) -> bool:
         return any("param" in part.formula.inputs for part in self.parts)
+
+    @cached_property
+    def returns_state(self) -> bool:
+        """Whether any of the rule's results may be the very state that it was given."""
+        formula = self.parts[0].formula
+        views = {op.result for op in formula.ops if op.name in ("alias", "detach")}
+        return any(value.name.startswith("state.") or value.name in views for value in formula.outputs.values())
 
     @cached_property
     def aliased(self) -> set[str]:
@@ -84,22 +102,33 @@ class MatrixwiseUse:
     """Those that several ranks hold, in rows of the whole leaf. They are the same on every rank."""
     global_blocks: tuple[Block, ...] = ()
     """How the whole leaf is read."""
+    slots: tuple[Mapping[str, int], ...] = ()
+    """By `Block.number`, the state: tensors `[matrices, ...]`, which `Block.first` indexes."""
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """What happens to one leaf between two reads of its whole update."""
+    """A fusion group: the stages that one leaf goes through between two trips to memory."""
 
     leaf: Leaf
-    scale: tuple[int, int] | None = None
-    """A normwise stage's position and the leaf's segment in it: the update is first multiplied by that scale."""
     before: tuple[ElementwiseUse, ...] = ()
     matrix: MatrixwiseUse | None = None
     after: tuple[ElementwiseUse, ...] = ()
     final: bool = False
     """The result is the chain's, not a later phase's input."""
-    narrow: bool = False
-    """The result is a polar factor, which the kernels have in fp16 and so can hand on in fp16."""
+    stored: bool = False
+    """Its input is an earlier phase's result, not the gradient."""
+    read_only: bool = False
+    """Only its terms' sums are wanted. It stores neither update nor state, and a later pass computes them again."""
+
+    @property
+    def uses(self) -> tuple[ElementwiseUse, ...]:
+        return self.before + self.after
+
+    @property
+    def narrow(self) -> bool:
+        """Its result is a polar factor for a later phase, which the kernels can hand on in fp16 as they have it."""
+        return bool(self.matrix and self.matrix.stage.schedule and not self.after and not self.final)
 
     @property
     def travels(self) -> bool:
@@ -107,72 +136,78 @@ class Fusion:
 
 
 @dataclass(frozen=True, eq=False)
-class Pass:
-    """Runs on distinct leaves, in any order."""
+class Fused:
+    """Fusion groups on distinct leaves, in any order."""
 
     fusions: tuple[Fusion, ...]
 
-
-@dataclass(frozen=True, eq=False)
-class Measure:
-    """A normwise stage: norms in, scales out."""
-
-    position: int
-    stage: Normwise
-    leaves: tuple[Leaf, ...]
-    labels: tuple[str, ...]
-    raw: bool
-    """Its input is still the raw gradient, whose norms are taken once for the whole step."""
-    members: Tensor
-    """Into a vector over all leaves: a mask `[segments, leaves]`, or indices if each leaf is a segment."""
-    record_slots: tuple[int, ...]
-    """Every segment's norm, then every segment's coefficient."""
+    @cached_property
+    def stored_inputs(self) -> list[Leaf]:
+        return [fusion.leaf for fusion in self.fusions if fusion.stored]
 
 
 @dataclass(frozen=True, eq=False)
-class RowScales:
-    """Finds a scale for each of some leaves' lines."""
-
-    position: int
-    lines: tuple[Lines, ...]
-    entries: Tensor
-    """Each line's place among all that the phase computes."""
+class Pass(Fused):
+    """Takes its leaves' updates on, and writes their state."""
 
 
-class RowBatch(NamedTuple):
-    """Like matrices, whose rows are one span of a `RowMeasure`'s."""
+class Batch(NamedTuple):
+    """One call of a reduction's rule: these entries of each of a family's leaves."""
 
     span: slice
-    rows: int
-    cols: int
-    replicas: int
-    """How many times the sum over ranks counts each element."""
-    leaves: Tensor
-    """Each matrix's leaf."""
+    shape: tuple[int, ...]
+    size: int | Tensor
+    """How many elements each sum has."""
 
 
 @dataclass(frozen=True, eq=False)
-class RowMeasure(RowScales):
-    """A rowwise stage. It computes on the rows of whole leaves, batch by batch."""
+class Family:
+    """Leaves, or labels, whose sums are alike and lie one after another in `span`."""
 
-    stage: Rowwise
-    batches: tuple[RowBatch, ...]
-    sums: tuple[tuple[RankGroup, slice], ...]
-    """The rows that each group holds between its ranks."""
+    span: slice
+    names: tuple[str, ...]
+    batches: tuple[Batch, ...]
     slots: Mapping[str, tuple[int, ...]]
-    """By name, each leaf's. Every rank has all of a slot."""
-    sizes: tuple[int, ...]
-    """Each leaf's number of rows."""
-    order: Tensor
-    """Takes rows from the leaves' order to the batches'. `places` takes them back."""
-    places: Tensor
+    """By field, a slot for each name. Every rank has all of it."""
+    leaves: Tensor | None = None
+    """The index of each name's leaf. None if the names are not paths."""
+    replicas: int = 1
+    """How many times the sum over ranks counts each element."""
 
 
 @dataclass(frozen=True, eq=False)
-class RowTable(RowScales):
-    """A lookup stage."""
+class Reduce:
+    """A reduction's rule: sums in, coefficients and state out."""
 
-    stage: Lookup
+    position: int
+    stage: Reduction
+    rows: Mapping[str, int]
+    """Each term's row of the sums."""
+    families: tuple[Family, ...]
+    members: Tensor | None = None
+    """Over labels, a mask `[labels, leaves]`. None if one label has all the leaves."""
+    groups: tuple[tuple[RankGroup, slice], ...] = ()
+    """Within leaves, the entries that each group of ranks holds between them."""
+    views: Mapping[int, MatrixSums] = field(default_factory=dict)
+    """Within matrices, how each leaf is read."""
+    label_leaves: tuple[tuple[int, ...], ...] = ()
+    """Over labels, each one's leaves."""
+    formulas: tuple[Formula, ...] = ()
+    """The rule, if kernels can run it: for each label, or for any sum within matrices."""
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Fused):
+    """Sums `[terms, entries]`, and the reductions that take them. Over leaves, there is an entry for every leaf."""
+
+    shape: tuple[int, int]
+    reductions: tuple[Reduce, ...]
+    rides: bool = False
+    """It has no fusions of its own, since passes have left its sums behind."""
+
+    @property
+    def over_leaves(self) -> bool:
+        return self.reductions[0].stage.over == "leaf"
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,39 +222,47 @@ class Call:
     state_tree: optree.PyTreeSpec
 
 
-Phase: TypeAlias = Pass | Measure | RowMeasure | RowTable | Call
+Phase: TypeAlias = Pass | Read | Call
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    stages: tuple[Stage, ...]
     leaves: tuple[Leaf, ...]
     active: tuple[Leaf, ...]
-    """The leaves that have a gradient, or may have one on another rank."""
+    """The leaves that may have a gradient."""
     frozen: tuple[Leaf, ...]
     routes: tuple[tuple[int, ...], ...]
     """For each leaf, the positions of the stages that it passes."""
     slots: tuple[Slot, ...]
+    early: tuple[Read, ...]
+    """The reads that come before anything is written, and so may vote to skip the step."""
     phases: tuple[Phase, ...]
-    guarded: bool
     device: torch.device
-    """Where the counters and norms live."""
+    """Where the counters and sums live."""
+    patterns: Mapping[tuple[str, str], str | None]
+    """By stage name and pattern, the error to raise if it matches on no other rank either; None if it matches here."""
     groups: tuple[RankGroup, ...] = ()
     """A sum over each in turn reaches every rank that takes part. Empty if this rank steps alone."""
-    flops: Mapping[RankGroup, np.ndarray] = field(default_factory=dict)
-    """Each rank's work on the matrices of leaves that have a layout."""
 
     @cached_property
     def on_one_device(self) -> bool:
         return all(leaf.device == self.device for leaf in self.leaves)
 
     @cached_property
-    def raw_measures(self) -> list[Measure]:
-        return [phase for phase in self.phases if isinstance(phase, Measure) and phase.raw]
+    def reads(self) -> list[Read]:
+        return [*self.early, *(phase for phase in self.phases if isinstance(phase, Read))]
 
-    @property
-    def measures_raw(self) -> bool:
-        return self.guarded or bool(self.raw_measures)
+    @cached_property
+    def may_skip(self) -> bool:
+        return any(SKIP in x.stage.coefficients for read in self.early for x in read.reductions)
+
+    @cached_property
+    def riding(self) -> dict[int, Read]:
+        """By position, the reads whose terms ride on passes."""
+        return {read.reductions[0].position: read for read in self.reads if read.rides}
 
     @property
     def fusions(self) -> list[Fusion]:
-        return [fusion for phase in self.phases if isinstance(phase, Pass) for fusion in phase.fusions]
+        phases = (phase for phase in (*self.early, *self.phases) if not isinstance(phase, Call))
+        return [fusion for phase in phases for fusion in phase.fusions]

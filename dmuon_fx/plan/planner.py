@@ -1,63 +1,53 @@
-"""Walks a chain over a tree's leaves and merges its stages into as few passes as their kinds allow."""
+"""Takes a tree's leaves through a chain's stages, and merges those into as few passes as their kinds allow."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count
-from typing import Any
+from functools import partial
 
+import numpy as np
 import optree
 import torch
-from torch import Tensor
 
-from ..polar import Schedule
+from ..kernels.pointwise.operations import unsupported
+from ..modes import in_plain_torch
 from .compensation import COMPENSATION
-from .labels import check_labels_match, label_leaves
+from .labels import label_leaves, route_leaves, unmatched_labels
 from .layout import Layout
-from .lines import Lines
-from .matrices import Block, MatrixView, check_globs_match, view_for
-from .plan import (
-    Call,
-    ElementwiseUse,
-    Fusion,
-    MatrixwiseUse,
-    Measure,
-    Part,
-    Pass,
-    Phase,
-    Plan,
-    RowMeasure,
-    RowTable,
-    Slot,
-)
-from .row_plan import plan_lookup, plan_rowwise
+from .matrices import Block, MatrixView, Views, unmatched_globs, view_for
+from .plan import Call, ElementwiseUse, Fusion, MatrixwiseUse, Part, Pass, Phase, Plan, Read, Reduce
+from .reductions import GUARD, Entries
+from .rules import Apply, Formulas, Terms
 from .stages import (
+    SKIP,
+    WITHIN_MATRIX,
     Elementwise,
     Freeze,
     Guard,
-    LeafView,
-    Lookup,
+    Labels,
+    Marker,
     Matrixwise,
     Node,
-    Normwise,
     Opaque,
-    Partition,
+    Reduction,
     Replicas,
-    Rowwise,
     Stage,
     flat_stages,
+    map_labels,
 )
-from .state import counter_slots
-from .trace import Trace, in_plain_torch, trace
-from .tree import Leaf, flatten, leaf_paths, work_dtype
+from .state import Slots
+from .tree import Leaf, flatten, leaf_paths
+
+# Stands in where a reduction has no leaf on this rank, and its terms' names are needed all the same.
+_ANY_LEAF = Leaf(0, "", torch.Size((2, 2)), torch.float32, torch.device("cpu"))
 
 
 def make_plan(
     nodes: tuple[Node, ...], leaves: Sequence[Leaf], tree: optree.PyTreeSpec, absent: Collection[int] = ()
 ) -> Plan:
-    """Plan `nodes` over `leaves`, of which the `absent` ones have state but no gradient."""
+    """Plan `nodes` over `leaves`, of which the `absent` ones have state but never a gradient."""
     leaves = with_replicas(nodes, leaves)
-    return in_plain_torch(lambda: _Planner(leaves, tree, absent).plan(nodes))
+    return in_plain_torch(lambda: _Planner(nodes, leaves, tree, absent).plan())
 
 
 def with_replicas(nodes: tuple[Node, ...], leaves: Sequence[Leaf]) -> Sequence[Leaf]:
@@ -72,298 +62,292 @@ def with_replicas(nodes: tuple[Node, ...], leaves: Sequence[Leaf]) -> Sequence[L
 
 
 class _Planner:
-    def __init__(self, leaves: Sequence[Leaf], tree: optree.PyTreeSpec, absent: Collection[int]) -> None:
-        self.leaves, self.tree, self.absent = list(leaves), tree, absent
-        self.gaps = (
-            sorted(set(leaf_paths(tree)) - {leaf.path for leaf in leaves}) if tree.num_leaves > len(leaves) else []
-        )
+    def __init__(
+        self, nodes: tuple[Node, ...], leaves: Sequence[Leaf], tree: optree.PyTreeSpec, absent: Collection[int]
+    ) -> None:
+        self.stages, self.leaves, self.tree, self.absent = flat_stages(nodes), list(leaves), tree, absent
+        self.paths = leaf_paths(tree)
+        self.gaps = sorted(set(self.paths) - {leaf.path for leaf in leaves})
+        self.patterns: dict[tuple[str, str], str | None] = {}
+        self.partial_tree = any(isinstance(stage, Marker) and stage.partial_tree for stage in self.stages)
+        map_labels(nodes, self.match_labels)
+        self.check_patterns()
+        routes, self.routings = route_leaves(nodes, leaves)
+        self.routes = [list(route.positions) for route in routes]
         shared = [leaf for leaf in leaves if leaf.layout]
         self.device = (shared or leaves)[0].device if leaves else torch.device("cpu")
-        self.slots = counter_slots(self.device)
-        self.slot_owners = {slot.key[:1]: -1 for slot in self.slots}
-        self.phases: list[Phase] = []
+        self.slots, self.formulas = Slots(self.device), Formulas()
+
         self.pending = [Fusion(leaf) for leaf in leaves]
-        self.routes: list[list[int]] = [[] for _ in leaves]
+        self.raw = _RawRead(self.leaves)
+        self.early: list[Read] = []
+        self.phases: list[Phase] = []
+        self.riding: list[Read] = []
         self.matrix_uses: dict[int, MatrixwiseUse] = {}
-        self.transformed: set[int] = set()
+        self.late: set[int] = set()
+        """The leaves whose updates depend on something that has been written."""
         self.stepping: set[int] = set()
         self.frozen: set[int] = set()
         self.ended: dict[int, str] = {}
-        self.traces: dict[tuple[object, ...], Trace] = {}
 
-    def plan(self, nodes: tuple[Node, ...]) -> Plan:
-        positions = count()
-        self.walk(nodes, self.leaves, positions)
+    def plan(self) -> Plan:
+        members: list[list[Leaf]] = [[] for _ in self.stages]
+        for leaf, route in zip(self.leaves, self.routes, strict=True):
+            for position in route:
+                members[position].append(leaf)
+        for position in [i for i, stage in enumerate(self.stages) if isinstance(stage, Guard)][:1]:
+            self.add_reduction(position, GUARD, self.leaves)
+        for position, (stage, leaves) in enumerate(zip(self.stages, members, strict=True)):
+            self.add(position, stage, leaves)
+        self.check_patterns()
         moving = [leaf for leaf in self.leaves if leaf.index not in self.frozen]
         narrow = [leaf for leaf in moving if leaf.index in self.stepping and leaf.dtype.itemsize == 2]
-        self.add_elementwise(next(positions), COMPENSATION, narrow)
+        self.add(len(self.stages), COMPENSATION, narrow)
         self.flush(moving, final=True)
         return Plan(
+            stages=tuple(self.stages),
             leaves=tuple(self.leaves),
-            active=self.present(self.leaves),
-            frozen=self.present([self.leaves[i] for i in sorted(self.frozen)]),
+            active=self.active(self.leaves),
+            frozen=self.active([self.leaves[i] for i in sorted(self.frozen)]),
             routes=tuple(map(tuple, self.routes)),
-            slots=tuple(self.slots),
-            phases=tuple(self.phases),
-            guarded=any(isinstance(stage, Guard) for stage in flat_stages(nodes)),
+            slots=tuple(self.slots.all),
+            early=(*self.raw.reads(), *self.early),
+            phases=(*self.phases, *self.riding),
             device=self.device,
+            patterns=self.patterns,
         )
 
-    def walk(self, nodes: tuple[Node, ...], leaves: list[Leaf], positions: Iterator[int]) -> None:
-        for node in nodes:
-            leaves = [leaf for leaf in leaves if leaf.index not in self.frozen]
-            if isinstance(node, Partition):
-                self.branch(node, leaves, positions)
-                continue
-            position = next(positions)
-            for leaf in leaves:
-                self.routes[leaf.index].append(position)
-            if isinstance(node, Elementwise):
-                self.add_elementwise(position, node, leaves)
-            elif isinstance(node, Matrixwise):
-                self.add_matrixwise(position, node, leaves)
-            elif isinstance(node, Normwise) and leaves:
-                self.add_normwise(position, node, leaves)
-            elif isinstance(node, Rowwise):
-                self.add_rowwise(position, node, leaves)
-            elif isinstance(node, Lookup):
-                self.add_lookup(position, node, leaves)
-            elif isinstance(node, Opaque) and leaves:
-                self.add_opaque(position, node, leaves)
-            elif isinstance(node, Freeze):
-                self.frozen.update(leaf.index for leaf in leaves)
-
-    def branch(self, node: Partition, leaves: list[Leaf], positions: Iterator[int]) -> None:
-        check_labels_match(node.labels, self.tree)
-        members: dict[str, list[Leaf]] = {label: [] for label, _ in node.branches}
-        for leaf, label in zip(leaves, label_leaves(node.labels, leaves), strict=True):
-            if label not in members:
+    def add(self, position: int, stage: Stage, leaves: list[Leaf]) -> None:
+        if views := getattr(stage, "matrices", None):
+            self.note_patterns(stage.name, unmatched_globs(views, leaves, self.gaps))
+        for leaf in leaves if stage.applies_lr else ():
+            if name := self.ended.get(leaf.index):
                 raise ValueError(
-                    f"leaf {leaf.path!r} has the label {label!r}, but there are transforms only for {list(members)}. "
-                    "Add one for it (fx.freeze() leaves it alone), or change the label."
+                    f"{name} acts on the finished step of leaf {leaf.path!r}, but {stage.name} applies a learning "
+                    f"rate after it. Put {name} last in the chain."
                 )
-            members[label].append(leaf)
-        for label, nodes in node.branches:
-            self.walk(nodes, members[label], positions)
+            self.stepping.add(leaf.index)
+        if isinstance(stage, Elementwise):
+            for leaf in leaves:
+                self.append(leaf, self.use(position, stage, leaf))
+        elif isinstance(stage, Reduction):
+            self.add_reduction(position, stage, leaves)
+        elif isinstance(stage, Matrixwise):
+            self.add_matrixwise(position, stage, leaves)
+        elif isinstance(stage, Opaque) and leaves:
+            self.add_opaque(position, stage, leaves)
+        elif isinstance(stage, Freeze):
+            self.frozen.update(leaf.index for leaf in leaves)
 
-    def add_elementwise(
-        self, position: int, stage: Elementwise, leaves: list[Leaf], lines: Lines | None = None
-    ) -> None:
-        check_globs_match(stage.matrices or (), leaves, self.gaps)
-        for leaf in leaves:
-            parts = self.parts(position, stage, leaf)
-            slots = {
-                name: self.add_slot(position, stage, name, leaf.path, dtype or leaf.work_dtype, leaf.device, leaf)
-                for name, dtype in stage.state.items()
-            }
-            counts = any("count" in part.formula.inputs for part in parts)
-            counter = self.add_slot(position, stage, "count", leaf.path, torch.int64, leaf.device) if counts else None
-            use = ElementwiseUse(position, stage, slots, counter, parts, lines)
-            fusion = self.pending[leaf.index]
-            self.pending[leaf.index] = (
-                replace(fusion, after=(*fusion.after, use))
-                if fusion.matrix
-                else replace(fusion, before=(*fusion.before, use))
-            )
-            self.transformed.add(leaf.index)
-            if stage.applies_lr:
-                if name := self.ended.get(leaf.index):
-                    raise ValueError(
-                        f"{name} acts on the finished step of leaf {leaf.path!r}, but {stage.name} applies a learning "
-                        f"rate after it. Put {name} last in the chain."
-                    )
-                self.stepping.add(leaf.index)
-
-    def parts(self, position: int, stage: Elementwise, leaf: Leaf) -> tuple[Part, ...]:
-        spans: list[tuple[int, int, tuple[int, int] | None]] = []
+    def use(self, position: int, stage: Elementwise, leaf: Leaf) -> ElementwiseUse:
+        spans: list[tuple[int, int, tuple[int, int] | None]] = [(0, leaf.shape[0] if leaf.shape else 1, None)]
         if stage.matrices is not None:
-            blocks = self.reading(leaf, stage.matrices)[1]
+            blocks = self.view(leaf, stage.matrices)[1]
             spans = [(block.start, block.stop, (block.rows, block.cols)) for block in blocks] or [(0, 0, (1, 1))]
-        spans = spans or [(0, leaf.shape[0] if leaf.shape else 1, None)]
-        return tuple(
-            Part(*leaf.local_rows(start, stop), shape, self.trace(position, stage, leaf, shape).formula)
+        parts = tuple(
+            Part(*leaf.local_rows(start, stop), shape, self.formulas.get(position, stage, leaf, shape))
             for start, stop, shape in spans
         )
+        slots = {name: self.slots.like(position, stage, name, leaf, dtype) for name, dtype in stage.state.items()}
+        counts = any("count" in part.formula.inputs for part in parts)
+        if counts and isinstance(stage, Terms):
+            raise ValueError(f"the terms of stage {stage.name!r} read leaf.count. Count steps in the rule's state.")
+        return ElementwiseUse(
+            position, stage, slots, self.slots.counter(position, stage, leaf) if counts else None, parts
+        )
 
-    def reading(self, leaf: Leaf, globs: Mapping[str, MatrixView]) -> tuple[MatrixView, Sequence[Block]]:
-        """Without globs, as the leaf's last matrixwise stage read it."""
-        earlier = None if globs else self.matrix_uses.get(leaf.index)
-        return (earlier.view, earlier.global_blocks) if earlier else view_for(leaf, globs)
+    def append(self, leaf: Leaf, use: ElementwiseUse) -> None:
+        fusion = self.pending[leaf.index]
+        self.pending[leaf.index] = (
+            replace(fusion, after=(*fusion.after, use))
+            if fusion.matrix
+            else replace(fusion, before=(*fusion.before, use))
+        )
 
-    def trace(self, position: int, stage: Elementwise, leaf: Leaf, matrix_shape: tuple[int, int] | None) -> Trace:
-        any_shape = (position, leaf.dtype)
-        this_shape = (*any_shape, leaf.shape, matrix_shape)
-        found = self.traces.get(any_shape) or self.traces.get(this_shape) or _trace(stage, leaf, matrix_shape)
-        self.traces[this_shape if found.reads_shape else any_shape] = found
-        return found
+    def view(self, leaf: Leaf, views: Views, inherits: bool = True) -> tuple[MatrixView, Sequence[Block]]:
+        """Without `views`, a stage that `inherits` reads the leaf as its last matrixwise stage did."""
+        if inherits and not views and (earlier := self.matrix_uses.get(leaf.index)):
+            return earlier.view, earlier.global_blocks
+        offers = (routing.view(leaf.path, leaf.placeholder()) for routing in reversed(self.routings[leaf.index]))
+        if routed := next(filter(None, offers), None):
+            self.slots.mark_routed_views()
+        return view_for(leaf, views, routed)
 
     def add_matrixwise(self, position: int, stage: Matrixwise, leaves: list[Leaf]) -> None:
-        check_globs_match(stage.matrices, leaves, self.gaps)
-        self.flush([leaf for leaf in leaves if self.pending[leaf.index].matrix])
+        self.end_matrices(leaves)
         for leaf in leaves:
-            view, blocks = view_for(leaf, stage.matrices)
-            use = MatrixwiseUse(position, stage, view, tuple(blocks), (), tuple(blocks))
-            self.matrix_uses[leaf.index] = use
-            if blocks and leaf is leaves[0] and stage.identity is stage.fn:
-                _try_matrixwise(stage, leaf, blocks[0])
+            view, blocks = self.view(leaf, stage.matrices, inherits=False)
+            slots = self.slots.of_matrices(position, stage, leaf, blocks)
+            use = self.matrix_uses[leaf.index] = MatrixwiseUse(
+                position, stage, view, tuple(blocks), (), tuple(blocks), slots
+            )
+            if blocks and leaf is leaves[0] and not stage.schedule:
+                self.try_matrixwise(use, leaf)
             if blocks:
                 self.pending[leaf.index] = replace(self.pending[leaf.index], matrix=use)
-            self.transformed.add(leaf.index)
+                self.late.add(leaf.index)
 
-    def add_normwise(self, position: int, stage: Normwise, leaves: list[Leaf]) -> None:
-        raw = self.transformed.isdisjoint(leaf.index for leaf in leaves)
-        self.flush(leaves)
-        present = self.present(leaves)
-        if stage.segments is None:
-            leaves, names = list(present), [leaf.path for leaf in present]
+    def try_matrixwise(self, use: MatrixwiseUse, leaf: Leaf) -> None:
+        """Finds a malformed result before a step writes. A function that needs values is checked as it runs."""
+        block, meta = use.blocks[0], partial(torch.empty, dtype=leaf.work_dtype, device="meta")
+        slots = {name: self.slots.all[slot] for name, slot in use.slots[0].items()}
+        state = {name: meta(slot.shape, dtype=slot.dtype) for name, slot in slots.items()}
+        keywords = {name: meta(()) for name in use.stage.hyper_names}
+        with suppress(RuntimeError, TypeError):
+            use.stage.call(meta((block.count, block.rows, block.cols)), state, keywords, leaf.path)
+
+    def add_reduction(self, position: int, stage: Reduction, leaves: list[Leaf]) -> None:
+        terms, entries = Terms.of(stage), Entries(stage, self.device)
+        formula = self.formulas.get(position, terms, next(iter(leaves), _ANY_LEAF), None)
+        names = [name.removeprefix("term.") for name in formula.outputs if name.startswith("term.")]
+        add_slot = partial(self.slots.add, position, stage)
+        if stage.over == "leaf":
+            labels = [x.path for x in leaves] if stage.segments is None else label_leaves(stage.segments, leaves)
+            entries.over_leaves(dict(zip(leaves, labels, strict=True)), self.active(leaves), self.leaves, add_slot)
+        elif stage.over in WITHIN_MATRIX:
+            entries.within_matrices({x: self.view(x, stage.matrices) for x in leaves}, self.active(leaves), add_slot)
         else:
-            check_labels_match(stage.segments, self.tree)
-            names = label_leaves(stage.segments, leaves)
-        segment = {label: i for i, label in enumerate(dict.fromkeys(names))}
-        for leaf, label in zip(leaves, names, strict=True):
-            if stage.per_segment and label not in stage.hyper_names:
-                raise ValueError(
-                    f"leaf {leaf.path!r} is in the segment {label!r}, but {stage.per_segment} has entries only for "
-                    f"{list(stage.hyper_names)}. Add one for it."
+            groups = self.row_groups(position, stage, leaves)
+            entries.over_row_groups(groups, self.active(leaves := list(groups)), bool(names))
+        if entries.places or stage.over == "leaf":  # other pipeline stages may have leaves for it
+            self.add_read(position, terms, names, entries)
+        if stage.applied:
+            apply = Apply.of(stage)
+            for leaf, (first, map) in entries.places.items():
+                self.append(
+                    leaf, replace(self.use(position, apply, leaf), coefficients=stage.applied, first=first, entries=map)
                 )
-            self.pending[leaf.index] = Fusion(leaf, scale=(position, segment[label]))
-            self.transformed.add(leaf.index)
-        members = torch.tensor([leaf.index for leaf in leaves], dtype=torch.int64)
-        if stage.segments is not None:
-            indices, members = members, torch.zeros(len(segment), len(self.leaves), dtype=torch.bool)
-            members[[segment[label] for label in names], indices] = True
-        dtype = work_dtype(max((leaf.dtype for leaf in self.leaves), key=lambda dtype: dtype.itemsize))
-        records = tuple(
-            self.add_slot(position, stage, field, label, dtype, self.device)
-            for field in (("norm", "coefficient") if stage.records else ())
-            for label in segment
+        if stage.final:
+            self.ended |= {leaf.index: stage.name for leaf in leaves}
+
+    def add_read(self, position: int, terms: Terms, names: Sequence[str], entries: Entries) -> None:
+        """Finds the cheapest place for a reduction's sums."""
+        stage, over_leaves = entries.stage, entries.stage.over == "leaf"
+        rows, leaves = {name: row for row, name in enumerate(names)}, list(entries.places) if names else []
+        uses = {
+            x: replace(
+                self.use(position, terms, x), terms=rows, first=entries.places[x][0], entries=entries.places[x][1]
+            )
+            for x in leaves
+        }
+        if over_leaves:
+            uses = {leaf: replace(use, first=leaf.index) for leaf, use in uses.items()}
+        shape = (len(names), len(self.leaves) if over_leaves else entries.size)
+        untouched = all(x.index not in self.late and not self.prefix(x) for x in leaves)
+        if over_leaves and untouched:
+            self.raw.add(uses, entries.reduce(position, rows))
+            return
+        if over_leaves and not stage.coefficients:
+            for leaf, use in uses.items():
+                self.append(leaf, use)
+            self.riding.append(Read((), shape, (entries.reduce(position, rows),), rides=True))
+            return
+        self.end_matrices(leaves)
+        if SKIP not in stage.coefficients:  # what the kernels cannot run is slow to run twice, and may be random
+            self.flush([x for x in leaves if any(unsupported(p.formula) for use in self.prefix(x) for p in use.parts)])
+        fusions = tuple(
+            replace(self.pending[leaf.index], before=(*self.prefix(leaf), use), read_only=True)
+            for leaf, use in uses.items()
         )
-        if segment:
-            _try_normwise(stage, len(segment))
-            self.phases.append(Measure(position, stage, present, tuple(segment), raw, members.to(self.device), records))
+        read = Read(fusions, shape, (entries.reduce(position, rows),))
+        late = [leaf for leaf in leaves if leaf.index in self.late]
+        if late and SKIP in stage.coefficients:
+            raise ValueError(
+                f"stage {stage.name!r} may skip the step, but an earlier stage has by then written the state of leaf "
+                f"{late[0].path!r}. Put it before every matrixwise and from_functions stage."
+            )
+        (self.phases if late else self.early).append(read)
+        self.late.update(leaf.index for leaf in entries.places if late)
 
-    def add_rowwise(self, position: int, stage: Rowwise, leaves: list[Leaf]) -> None:
-        check_globs_match(stage.matrices, leaves, self.gaps)
-        readings = {leaf: self.reading(leaf, stage.matrices) for leaf in leaves}
-        slots: dict[tuple[str, int], int] = {}
-        for leaf, (_, blocks) in readings.items():
-            for name in stage.state:
-                slots[name, leaf.index] = self.add_slot(position, stage, name, leaf.path, leaf.work_dtype, self.device)
-                self.slots[-1] = replace(self.slots[-1], shape=torch.Size([sum(x.count * x.rows for x in blocks)]))
-            fusion = self.pending[leaf.index]
-            if blocks and fusion.matrix and isinstance(fusion.matrix.stage.identity, Schedule) and not fusion.after:
-                self.pending[leaf.index] = replace(fusion, narrow=True)
-        if readings := {leaf: readings[leaf] for leaf in self.present(leaves) if leaf.shape.numel()}:
-            self.flush(list(readings))
-            by_name = {name: tuple(slots[name, leaf.index] for leaf in readings) for name in stage.state}
-            self.add_row_scales(plan_rowwise(position, stage, readings, by_name, self.device), _scale_rows)
+    def prefix(self, leaf: Leaf) -> tuple[ElementwiseUse, ...]:
+        """The rules between memory and the leaf's present update."""
+        return tuple(use for use in self.pending[leaf.index].before if not use.terms)
 
-    def add_lookup(self, position: int, stage: Lookup, leaves: list[Leaf]) -> None:
+    def row_groups(self, position: int, stage: Reduction, leaves: list[Leaf]) -> dict[Leaf, np.ndarray]:
+        assert callable(stage.over)
         moving = {leaf.path: leaf for leaf in self.leaves if leaf.index not in self.frozen}
-        shapes = dict.fromkeys([*self.gaps, *(leaf.path for leaf in self.leaves)])
-        named = {moving[path]: x for path, x in stage.entries(shapes | {p: x.shape for p, x in moving.items()}).items()}
-        for path in sorted(leaf.path for leaf in named.keys() - leaves):
+        shapes = dict.fromkeys(self.paths) | {path: leaf.shape for path, leaf in moving.items()}
+        groups = {moving[path]: np.asarray(x) for path, x in stage.over(shapes).items() if shapes[path] is not None}
+        for path in sorted(leaf.path for leaf in groups.keys() - leaves):
             raise ValueError(
                 f"{stage.name} must scale leaf {path!r}, which takes another branch. Put it last in the whole chain."
             )
-        for leaf in set(leaves) - named.keys():
+        for leaf in set(leaves) - groups.keys():
             self.routes[leaf.index].remove(position)
-        if named:
-            self.add_row_scales(plan_lookup(position, stage, named, self.device), stage.apply)
-        self.ended |= {leaf.index: stage.name for leaf in named}
-
-    def add_row_scales(self, phase: RowMeasure | RowTable, rule: Callable[..., Any]) -> None:
-        self.phases.append(phase)
-        stage = Elementwise(name=phase.stage.name, rule=rule, by_row=True)
-        for lines in phase.lines:
-            self.add_elementwise(phase.position, stage, [lines.leaf], lines)
+        return groups
 
     def add_opaque(self, position: int, stage: Opaque, leaves: list[Leaf]) -> None:
         self.flush(leaves)
-        self.transformed.update(leaf.index for leaf in leaves)
+        for leaf in leaves:
+            self.late.add(leaf.index)
+            self.pending[leaf.index] = Fusion(leaf, stored=True)
         tree = self.tree
         if len(leaves) != tree.num_leaves:
             leaves = sorted(leaves, key=lambda leaf: leaf.path)
             tree = flatten({leaf.path: 0 for leaf in leaves})[1]
-        wide = (leaf.placeholder().to(leaf.work_dtype) for leaf in leaves)
-        values, state_tree = optree.tree_flatten(stage.init(tree.unflatten(wide)))
-        first = len(self.slots)
-        for path, value in zip(leaf_paths(state_tree), map(torch.as_tensor, values), strict=True):
-            owners = (leaf for leaf in leaves if value.shape == leaf.shape and f".{path}".endswith(f".{leaf.path}"))
-            like = max(owners, key=lambda leaf: len(leaf.path), default=None)
-            self.add_slot(position, stage, "state", path, value.dtype, like.device if like else self.device, like)
-            self.slots[-1] = replace(self.slots[-1], shape=value.shape)
-        self.phases.append(Call(stage, tuple(leaves), tuple(range(first, len(self.slots))), tree, state_tree))
+        slots, state_tree = self.slots.of_opaque(position, stage, leaves, tree)
+        self.phases.append(Call(stage, tuple(leaves), slots, tree, state_tree))
 
-    def add_slot(
-        self,
-        position: int,
-        stage: Stage,
-        field: str,
-        path: str,
-        dtype: torch.dtype,
-        device: torch.device,
-        like: Leaf | None = None,
-    ) -> int:
-        if (stage.name,) in self.slot_owners or self.slot_owners.setdefault((stage.name, path), position) != position:
-            raise ValueError(
-                f"two things would keep state for {path!r} under the name {stage.name!r}. Give a stage another name=."
-            )
-        shape = like.shape if like else torch.Size()
-        self.slots.append(Slot((stage.name, field, path), shape, dtype, device, like.index if like else None))
-        return len(self.slots) - 1
-
-    def present(self, leaves: Sequence[Leaf]) -> tuple[Leaf, ...]:
+    def active(self, leaves: Sequence[Leaf]) -> tuple[Leaf, ...]:
         return tuple(leaf for leaf in leaves if leaf.index not in self.absent)
 
+    def end_matrices(self, leaves: Sequence[Leaf]) -> None:
+        """Stores the results of pending matrixwise stages. The rules after them move on to the next pass."""
+        cut = [fusion for leaf in leaves if (fusion := self.pending[leaf.index]).matrix]
+        for fusion in cut:
+            self.pending[fusion.leaf.index] = replace(fusion, after=())
+        self.flush([fusion.leaf for fusion in cut])
+        for fusion in cut:
+            self.pending[fusion.leaf.index] = Fusion(fusion.leaf, fusion.after, stored=True)
+
     def flush(self, leaves: Sequence[Leaf], final: bool = False) -> None:
-        """End these leaves' runs, so that their updates exist in memory."""
-        fusions = [self.pending[leaf.index] for leaf in self.present(leaves)]
-        fusions = [replace(fusion, final=final) for fusion in fusions if final or fusion != Fusion(fusion.leaf)]
-        if fusions:
+        """Ends these leaves' fusion groups, so that their updates exist in memory."""
+        fusions = [self.pending[leaf.index] for leaf in self.active(leaves)]
+        if fusions := [replace(x, final=final) for x in fusions if final or x.matrix or x.before]:
             self.phases.append(Pass(tuple(fusions)))
-        for leaf in leaves:
-            self.pending[leaf.index] = Fusion(leaf)
+            self.late.update(fusion.leaf.index for fusion in fusions)
+        for fusion in fusions:
+            self.pending[fusion.leaf.index] = Fusion(fusion.leaf, stored=True)
+
+    def match_labels(self, labels: Labels) -> Labels:
+        self.note_patterns("labels", unmatched_labels(labels, self.paths))
+        return labels
+
+    def note_patterns(self, name: str, errors: Mapping[str, str | None]) -> None:
+        """Stages of one name count together, since an Optimizer gives each param group a copy."""
+        for pattern, error in errors.items():
+            self.patterns[name, pattern] = self.patterns.get((name, pattern), error) and error
+
+    def check_patterns(self) -> None:
+        for error in filter(None, () if self.partial_tree else self.patterns.values()):
+            raise ValueError(error)
 
 
-def _trace(stage: Elementwise, leaf: Leaf, matrix_shape: tuple[int, int] | None) -> Trace:
-    where = f"elementwise stage {stage.name!r}, on leaf {leaf.path!r},"
-    keywords = list(stage.keywords(dict.fromkeys(stage.hyper_names, 0.5)))
+class _RawRead:
+    """The one read of the raw gradients, for every reduction over leaves that sees them."""
 
-    def rule(inputs: Mapping[str, Tensor], view: LeafView) -> dict[str, Tensor]:
-        state, hyper = {x: inputs[f"state.{x}"] for x in stage.state}, {x: inputs[f"hyper.{x}"] for x in keywords}
-        result = stage.rule(inputs["update"], state, view, **hyper, **stage.options)
-        is_pair = isinstance(result, tuple) and len(result) == 2
-        if not (is_pair and isinstance(result[1], Mapping) and set(result[1]) == set(stage.state)):
-            raise ValueError(
-                f"{where} must return (update, state), where state is a dict with the keys {list(stage.state)}."
-            )
-        return {"update": result[0]} | {f"state.{slot}": result[1][slot] for slot in stage.state}
+    def __init__(self, leaves: Sequence[Leaf]) -> None:
+        self._leaves = leaves
+        self._uses: dict[int, dict[int, ElementwiseUse]] = {}
+        """By leaf, and by the first row of their terms."""
+        self._first_rows: list[tuple[object, int]] = []
+        self._rows = 0
+        self._reductions: list[Reduce] = []
 
-    inputs = {f"state.{x}": True for x in stage.state} | {f"hyper.{x}": False for x in keywords}
-    inputs |= {"row_scale": True} if stage.by_row else {}
-    return trace(rule, inputs, leaf, matrix_shape, where, "rule(update, state, leaf, **keywords)")
+    def add(self, uses: Mapping[Leaf, ElementwiseUse], reduce: Reduce) -> None:
+        first = next((row for terms, row in self._first_rows if terms == reduce.stage.terms), self._rows)
+        if first == self._rows:
+            self._first_rows.append((reduce.stage.terms, first))
+            self._rows += len(reduce.rows)
+        rows = {name: first + row for name, row in reduce.rows.items()}
+        for leaf, use in uses.items():
+            self._uses.setdefault(leaf.index, {}).setdefault(first, replace(use, terms=rows))
+        self._reductions.append(replace(reduce, rows=rows))
 
-
-def _scale_rows(update: Tensor, state: Mapping[str, Tensor], leaf: LeafView) -> tuple[Tensor, Mapping[str, Tensor]]:
-    assert leaf.row_scale is not None
-    return update * leaf.row_scale, state
-
-
-# These two find a result of the wrong shape before a step writes anything. A function that needs values may raise
-# on these stand-ins, and is then checked only as it runs.
-
-
-def _try_matrixwise(stage: Matrixwise, leaf: Leaf, block: Block) -> None:
-    batch = output = torch.empty(block.count, block.rows, block.cols, dtype=leaf.work_dtype, device="meta")
-    with suppress(Exception):
-        output = stage.fn(batch)
-    stage.checked(output, batch, leaf.path)
-
-
-def _try_normwise(stage: Normwise, segments: int) -> None:
-    norms = scales = torch.ones(segments, dtype=torch.float64, device="cpu")
-    if not stage.per_segment:
-        with suppress(Exception):
-            scales = stage.rule(norms, **dict.fromkeys(stage.hyper_names, norms[0]))
-    stage.checked(scales, norms)
+    def reads(self) -> list[Read]:
+        fusions = (
+            Fusion(self._leaves[i], tuple(uses.values()), read_only=True) for i, uses in sorted(self._uses.items())
+        )
+        return (
+            [Read(tuple(fusions), (self._rows, len(self._leaves)), tuple(self._reductions))] if self._reductions else []
+        )

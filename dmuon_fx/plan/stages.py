@@ -1,12 +1,13 @@
-"""The kinds of stage that transforms are made of.
+"""The stages that transforms are made of: elementwise, reduction and matrixwise.
 
+Beside those, an `Opaque` stage runs a user's functions on whole trees, and a `Marker` computes nothing.
 Two stages are equal when they differ at most in their hyperparameters' values, so one plan serves both.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import torch
@@ -15,10 +16,17 @@ from torch import Tensor
 from ..polar import Schedule
 from .hyper import Hyper, Scalar
 from .layout import RankGroup
-from .matrices import MatrixView
+from .matrices import Views
 from .tree import PyTree
 
 Labels: TypeAlias = Callable[[str, Tensor], str] | PyTree
+Tensors: TypeAlias = Mapping[str, Tensor]
+RowGroups: TypeAlias = Callable[[Mapping[str, torch.Size | None]], Mapping[str, np.ndarray]]
+"""From each path's shape (None without a tensor) to the leaves that take part, with a group number for each row."""
+
+WITHIN_MATRIX = ("row", "column", "long side", "matrix")
+SKIP = "skip"
+"""The coefficient by which a reduction votes to skip the step."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +43,28 @@ class LeafView:
     """The parameter's own dtype."""
     matrix_shape: tuple[int, int] | None = None
     """Rows and columns of the matrix that the slice belongs to, for a stage that takes `matrices`."""
-    row_scale: Tensor | None = None
-    """The scale of each element's row, where a stage that scales rows applies them."""
+    row_scale: None = None
+
+
+class Sums(dict[str, Tensor]):
+    """What a reduction's rule gets: each term's sums by its name, in float64 where the device has it."""
+
+    def __init__(self, sums: Tensors, size: int | Tensor, names: Sequence[str], differentiated: bool = False) -> None:
+        super().__init__(sums)
+        self.size = size
+        """How many elements each sum has: an int or, except for rows and columns, a tensor like the sums."""
+        self.names = names
+        """Each sum's path or label, for sums over leaves."""
+        self.examples: Mapping[str, str] = {}
+        """In the trial call that `init` makes, a leaf's path for each label, so that an error can name it."""
+        self._differentiated = differentiated
+
+    def root(self, name: str) -> Tensor:
+        """The square root of a term's sums, with a derivative of zero at zero."""
+        if not self._differentiated:
+            return self[name].sqrt()
+        zero = self[name] == 0
+        return (self[name] + zero).sqrt() * ~zero
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,104 +76,125 @@ class Stage:
     def __post_init__(self) -> None:
         object.__setattr__(self, "hyper_names", tuple(self.hyper))
 
+    def keywords(self, hyper: Mapping[str, Scalar]) -> Mapping[str, Scalar]:
+        return hyper
+
+    @property
+    def applies_lr(self) -> bool:
+        """Its result is a step, so 16-bit parameters get a compensation buffer."""
+        return "lr" in self.hyper_names
+
+    @property
+    def couples_leaves(self) -> bool:
+        """Whether its result for one leaf may depend on another."""
+        return False
+
 
 @dataclass(frozen=True, kw_only=True)
 class Elementwise(Stage):
     """`rule(update, state, leaf, **hyper, **options) -> (update, state)` on any slice of one leaf."""
 
-    rule: Callable[..., tuple[Tensor, Mapping[str, Tensor]]]
+    rule: Callable[..., tuple[Tensor, Tensors]]
     state: Mapping[str, torch.dtype | None] = field(default_factory=dict)
     """Each slot's dtype; None is the update's."""
     options: Mapping[str, Any] = field(default_factory=dict)
     derive: Callable[..., Mapping[str, Scalar]] | None = None
     """Turns the hyperparameters into the rule's keywords before they are rounded to the update's dtype."""
-    matrices: Mapping[str, MatrixView] | None = None
+    matrices: Views | None = None
     """Set if the rule reads `leaf.matrix_shape`. Empty means as the leaf's last matrixwise stage read it."""
-    applies_lr: bool = False
-    """The chain's result is a step, so 16-bit parameters get a compensation buffer."""
     idle_at_zero: str | None = None
     """A hyperparameter at whose zero the stage does nothing, and so needs no `params`."""
-    by_row: bool = False
-    """The planner made it to apply another stage's row scales. It shares that stage's position, but no keyword."""
 
     def keywords(self, hyper: Mapping[str, Scalar]) -> Mapping[str, Scalar]:
-        if self.by_row:
-            return {}
         return self.derive(**hyper) if self.derive else hyper
 
 
 @dataclass(frozen=True, kw_only=True)
-class Normwise(Stage):
-    """`rule(norms, **hyper) -> scales`, with one entry for each segment."""
+class Reduction(Stage):
+    """Sums `terms(update, leaf)`, takes them through `rule(sums, state, **hyper) -> (coefficients, state)`, and ends
+    with `apply(update, leaf, **coefficients)`."""
 
-    rule: Callable[..., Tensor]
+    terms: Callable[[Tensor, LeafView], Tensors]
+    rule: Callable[..., tuple[Tensors, Tensors]]
+    apply: Callable[..., Tensor]
+    over: str | RowGroups
     segments: Labels | None = None
-    """None makes each leaf its own segment."""
-    per_segment: str | None = None
-    """If set, `hyper` is keyed by label, and the rule gets it as one vector under this keyword."""
+    """Over leaves, adds up those with one label."""
+    coefficients: tuple[str, ...]
+    state: tuple[str, ...] = ()
     records: bool = False
-    """Keep each segment's last norm and coefficient in the state."""
-    replayable: bool = False
-    """The rule is a fixed list of device operations, which a CUDA graph can hold."""
+    """The state is written on a skipped step too."""
+    matrices: Views = field(default_factory=dict)
+    """Empty means as the leaf's last matrixwise stage read it."""
+    traced: bool = False
+    """The rule is elementwise in the sums, so kernels may run its trace."""
+    final: bool = False
+    """It acts on the finished step, so no learning rate may follow."""
+    vectors: Mapping[str, int] = field(default_factory=dict)
+    """The hyperparameters that are vectors, with their lengths. Where ranks differ, the largest value counts."""
 
-    def checked(self, scales: object, norms: Tensor) -> Tensor:
-        if not isinstance(scales, Tensor) or scales.shape not in ((), norms.shape):
-            raise ValueError(f"normwise stage {self.name!r} must return a tensor with a scale for each of its norms.")
-        return scales if scales.ndim else scales.expand(norms.shape)
+    @property
+    def couples_leaves(self) -> bool:
+        return self.over not in WITHIN_MATRIX
+
+    @property
+    def applied(self) -> tuple[str, ...]:
+        """The coefficients that `apply` gets."""
+        return tuple(name for name in self.coefficients if name != SKIP)
+
+    def call(
+        self, sums: Sums, state: Tensors, keywords: Tensors, shape: tuple[int, ...]
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The rule's results, checked and broadcast to the sums' `shape`."""
+        result = self.rule(sums, state, **keywords)
+        pair = result if isinstance(result, tuple) and len(result) == 2 else (None, None)
+        if all(_has_tensors(x, names) for x, names in zip(pair, (self.coefficients, self.state), strict=True)):
+            try:
+                first, second = ({k: x if x.shape == shape else x.expand(shape) for k, x in y.items()} for y in result)
+                return first, second
+            except RuntimeError:
+                pass
+        raise ValueError(
+            f"reduction stage {self.name!r} must return (coefficients, state): dicts with the keys "
+            f"{list(self.coefficients)} and {list(self.state)}, whose tensors have the sums' shape {tuple(shape)}."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Matrixwise(Stage):
-    """`fn([batch, rows, cols]) -> [batch, rows, cols]` on whole matrices."""
+    """`fn(batch, **hyper)` on whole matrices `[batch, rows, cols]`, or `fn(batch, state, **hyper)` if it has `init`."""
 
-    fn: Callable[[Tensor], Tensor] = field(compare=False)
-    identity: Schedule | Callable[[Tensor], Tensor]
+    fn: Callable[..., Any] = field(compare=False)
+    identity: Schedule | Callable[..., Any]
     """What `fn` computes: a schedule, which the kernels can run without `fn`, or else `fn` itself."""
-    matrices: Mapping[str, MatrixView] = field(default_factory=dict)
+    matrices: Views = field(default_factory=dict)
+    init: Callable[[int, int], Tensors] | None = None
+    """One matrix's first state, from its rows and columns."""
+    options: Mapping[str, Any] = field(default_factory=dict)
 
-    def checked(self, output: object, batch: Tensor, path: str) -> Tensor:
+    @property
+    def schedule(self) -> Schedule | None:
+        return self.identity if isinstance(self.identity, Schedule) else None
+
+    def call(self, batch: Tensor, state: Tensors, keywords: Tensors, path: str) -> tuple[Tensor, Tensors]:
+        """The function's results, checked."""
+        new: Any
+        if self.init is None:
+            output, new = self.fn(batch, **keywords, **self.options), {}
+        else:
+            result = self.fn(batch, dict(state), **keywords, **self.options)
+            output, new = result if isinstance(result, tuple) and len(result) == 2 else (None, None)
+        where = f"matrixwise stage {self.name!r}, on leaf {path!r},"
+        if not _has_tensors(new, state) or any(new[name].shape != x.shape for name, x in state.items()):
+            shapes = {name: tuple(x.shape) for name, x in state.items()}
+            raise ValueError(f"{where} must return (update, state), where state is a dict of the shapes {shapes}.")
         if not isinstance(output, Tensor) or output.shape != batch.shape:
-            raise ValueError(
-                f"matrixwise stage {self.name!r}, on leaf {path!r}, must return a tensor of its "
-                f"input's shape {tuple(batch.shape)}."
-            )
-        return output
+            raise ValueError(f"{where} must return a tensor of its input's shape {tuple(batch.shape)}.")
+        return output, new
 
 
-@dataclass(frozen=True, kw_only=True)
-class Rowwise(Stage):
-    """`rule(norms, state, cols, **hyper) -> (scales, state)`, on `[matrices, rows]` of like matrices."""
-
-    rule: Callable[..., tuple[Tensor, Mapping[str, Tensor]]]
-    state: tuple[str, ...] = ()
-    matrices: Mapping[str, MatrixView] = field(default_factory=dict)
-    """Empty means as the leaf's last matrixwise stage read it."""
-
-    def checked(self, result: Any, norms: Tensor) -> tuple[Tensor, Mapping[str, Tensor]]:
-        scales, state = result if isinstance(result, tuple) and len(result) == 2 else (None, None)
-        if not (
-            isinstance(state, Mapping)
-            and set(state) == set(self.state)
-            and all(isinstance(x, Tensor) and x.shape == norms.shape for x in (scales, *state.values()))
-        ):
-            raise ValueError(
-                f"rowwise stage {self.name!r} must return (scales, state), where state is a dict with the keys "
-                f"{list(self.state)} and every tensor has the shape of norms."
-            )
-        return result  # type: ignore[no-any-return]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Lookup(Stage):
-    """Ends some leaves' steps with an elementwise rule whose `leaf.row_scale` comes from a table."""
-
-    vectors: tuple[str, ...]
-    """The hyperparameters that are vectors. Where ranks differ, the largest value counts."""
-    table: Callable[..., Tensor]
-    """From those, end to end, and the other hyperparameters as keywords."""
-    entries: Callable[[Mapping[str, torch.Size | None]], Mapping[str, np.ndarray]]
-    """From each path's shape (None without a tensor) to the leaves to scale, with each row's place in the table."""
-    apply: Callable[..., tuple[Tensor, Mapping[str, Tensor]]]
+def _has_tensors(value: Any, names: Any) -> bool:
+    return isinstance(value, Mapping) and value.keys() == set(names) and all(map(torch.is_tensor, value.values()))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,19 +204,31 @@ class Opaque(Stage):
     init: Callable[[PyTree], PyTree]
     update: Callable[[PyTree, PyTree, PyTree], tuple[PyTree, PyTree]]
 
+    @property
+    def couples_leaves(self) -> bool:
+        return True
+
 
 @dataclass(frozen=True, kw_only=True)
-class Guard(Stage):
+class Marker(Stage):
+    """Says something about the step, and computes nothing."""
+
+    partial_tree: ClassVar[bool] = False
+    """Other ranks hold other leaves, so a pattern need not match here."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guard(Marker):
     """Anywhere in a chain, makes a non-finite raw gradient skip the whole step."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Freeze(Stage):
+class Freeze(Marker):
     """Ends its leaves' way through the chain: their updates are zero."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Replicas(Stage):
+class Replicas(Marker):
     """Anywhere in a chain, says that every rank of a group holds the same plain tensors."""
 
     group: RankGroup
@@ -206,7 +267,7 @@ def map_labels(nodes: tuple[Node, ...], change: Callable[[Labels], Labels]) -> t
     def changed(node: Node) -> Node:
         if isinstance(node, Partition):
             return replace(node, labels=change(node.labels))
-        return replace(node, segments=change(node.segments)) if isinstance(node, Normwise) else node
+        return replace(node, segments=change(node.segments)) if isinstance(node, Reduction) else node
 
     return _map(nodes, changed)
 

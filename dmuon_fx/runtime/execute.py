@@ -1,76 +1,97 @@
-"""Takes a step through its plan's phases, on either engine."""
+"""Takes a step through its plan's phases, on any backend."""
 
 from collections.abc import Sequence
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends.measure import Measurement, Verdict, measure
 from ..backends.opaque import call_opaque
-from ..backends.row_scales import look_up_rows, measure_rows
-from ..backends.step import Backend, Step
+from ..backends.reduce import run_reductions, store_states
+from ..backends.step import Backend, NewState, Step, sums_dtype
 from ..modes import can_read
-from ..plan.plan import COUNT, SKIPPED, Measure, Pass, RowMeasure, RowTable
+from ..plan.plan import COUNT, SKIPPED, Pass, Read
 from ..sharding.exchange import run_rounds
 from ..sharding.owners import Exchange
 from ..sharding.rounds import rounds_of
 
 
-def execute(step: Step, engine: Backend) -> None:
+def execute(step: Step, backend: Backend) -> None:
     plan = step.plan
-    shards = step.shards if plan.groups else None
-    verdict, present = Verdict(None, {}), None
-    if shards:
-        raw, present = shards.agree(
-            step.updates, partial(engine.squared_norms, plan.active) if plan.measures_raw else None
-        )
-        if step.targets is not None and present is not None:
-            shards.check_missing_everywhere(present)
-        verdict = verdict if raw is None else engine.verdict(raw)
-    elif plan.measures_raw:
-        verdict = engine.verdict()
-    step.finite = verdict.finite
-    step.known_finite = step.finite is not None and can_read(plan.device) and bool(step.finite)
-    # A NaN in the branch that `where` drops would still reach a derivative, so those go through gated gradients.
-    gates_gradients = plan.guarded and step.differentiated and not step.known_finite
-    if gates_gradients:
-        step.updates = [None if update is None else step.gate(update) for update in step.updates]
-    if present is not None:
-        step.live = present if step.finite is None else present & step.finite
-
-    records: list[tuple[tuple[int, ...], Sequence[Tensor]]] = []
-    for phase in plan.phases:
+    if type(None) in map(type, step.updates):
+        _stand_in_for_absent(step)
+    states = _read_and_vote(step, backend)
+    for phase in backend.phases():
         if isinstance(phase, Exchange):
-            run_rounds(rounds_of(phase), engine.courier(phase))
+            run_rounds(rounds_of(phase), backend.worker(phase))
         elif isinstance(phase, Pass):
-            engine.sweep(phase)
-        elif isinstance(phase, Measure):
-            used = seen = verdict.measurements.get(phase.position)
-            if used is None or gates_gradients:
-                squares = engine.squared_norms(phase.leaves)
-                if shards:
-                    squares = shards.total(squares if present is None else squares.where(present, 0.0))
-                used = measure(phase, squares, step.hyper[phase.position], step.differentiated)
-                seen = seen and Measurement(*map(step.gate, used, map(Tensor.detach, seen)))
-            step.scales[phase.position] = used.scales
-            records.append((phase.record_slots, seen or used))
-        elif isinstance(phase, RowMeasure):
-            step.scales[phase.position] = measure_rows(step, phase, engine.line_squares(phase.lines))
-        elif isinstance(phase, RowTable):
-            step.scales[phase.position] = look_up_rows(step, phase)
+            backend.run_pass(phase)
+        elif isinstance(phase, Read):
+            states += _reduce(step, backend, phase)
         else:
             call_opaque(step, phase)
 
     # Bookkeeping comes last, so that the host does it while the device works.
-    for slots, record in records:
-        if slots:
-            step.store_all(slots, record)
-    if not step.applies:
-        for leaf in plan.frozen:
-            step.updates[leaf.index] = torch.zeros_like(step.update_of(leaf), dtype=leaf.work_dtype)
-    if step.finite is None or step.known_finite:
-        step.add_to(COUNT, 1)
-    else:
-        step.add_to(COUNT, step.finite)
-        step.add_to(SKIPPED, ~step.finite)
+    store_states(step, states)
+    for leaf in () if step.applies else plan.frozen:
+        step.updates[leaf.index] = torch.zeros_like(step.update_of(leaf), dtype=leaf.work_dtype)
+    for index in step.absent:
+        step.updates[index] = None
+    step.count([COUNT])
+    step.count([SKIPPED], skipped=True)
+
+
+def _reduce(step: Step, backend: Backend, read: Read) -> list[NewState]:
+    if read.fusions:
+        return backend.run_read(read)
+    sums = step.sums.get(read.reductions[0].position)
+    if sums is None:
+        sums = torch.zeros(read.shape, dtype=sums_dtype(step.plan.device), device=step.plan.device)
+    return run_reductions(step, read, sums)
+
+
+def _read_and_vote(step: Step, backend: Backend) -> list[NewState]:
+    """Runs the reductions that come before any write, and decides whether the step is skipped."""
+
+    def reduce_all() -> list[NewState]:
+        return [state for read in step.plan.early for state in _reduce(step, backend, read)]
+
+    readable = step.plan.may_skip and can_read(step.plan.device)
+    if not (step.plan.may_skip and step.differentiated):
+        states = reduce_all()
+        step.known_taken = readable and not step.skip
+        return states
+
+    # A NaN in the branch that `where` drops would still reach a derivative. So unless the step is known to be taken,
+    # derivatives go through a second read, of gradients that are zero if it is skipped.
+    with torch.set_grad_enabled(readable and torch.is_grad_enabled()):
+        seen = reduce_all()
+    step.known_taken = readable and not step.skip
+    if step.known_taken:
+        return seen
+    skip, step.updates = step.skip, [None if update is None else step.gate(update) for update in step.updates]
+    used = reduce_all()
+    step.skip = skip
+    return [x._replace(value=step.gate(x.value, y.value.detach())) for x, y in zip(used, seen, strict=True)]
+
+
+def _stand_in_for_absent(step: Step) -> None:
+    """Gives each missing gradient zeros of its usual form, so that every pattern of them runs the same programs."""
+    forms: Sequence[Tensor] = step.gradient_forms  # type: ignore[assignment]
+    absent = [leaf for leaf in step.plan.active if step.updates[leaf.index] is None]
+    alike: dict[tuple[Any, ...], list[int]] = {}
+    for leaf in absent:
+        form = forms[leaf.index]
+        alike.setdefault((leaf.device, form.dtype, form.shape, form.stride()), []).append(leaf.index)
+    sizes: dict[tuple[Any, ...], int] = {}
+    for key, (index, *_) in alike.items():
+        sizes[key[:2]] = max(sizes.get(key[:2], 0), forms[index].untyped_storage().nbytes() // forms[index].itemsize)
+    zeros = {key: torch.zeros(size, device=key[0], dtype=key[1]) for key, size in sizes.items()}
+    targets = step.targets = None if step.targets is None else list(step.targets)
+    for key, indices in alike.items():
+        stand_in = zeros[key[:2]].as_strided(*key[2:])
+        for index in indices:
+            step.updates[index] = stand_in
+            if targets is not None:
+                targets[index] = stand_in
+    step.absent = frozenset(leaf.index for leaf in absent)

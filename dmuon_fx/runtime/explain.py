@@ -2,25 +2,39 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from ..plan.plan import Call, Fusion, Measure, Pass, Phase, Plan, RowMeasure, RowTable
+import torch
+from torch import Tensor
+
+from ..backends.eligibility import kernel_order
+from ..backends.merge import Merged, merge_reductions
+from ..backends.step import Step
+from ..plan.plan import Call, Fusion, Phase, Plan, Read
 from ..plan.stages import Stage
 from ..plan.tree import Leaf
-from ..polar import Schedule
-from ..sharding.owners import Exchange
 from ..sharding.traffic import explain_sharding
 from .dispatch import backend, kernels_for, uses_llvm
+from .memory import fallback_reason
 
 
-def explain(stages: Sequence[Stage], plan: Plan) -> str:
-    has_kernels = kernels_for(plan.device) is not None or uses_llvm(plan.device)
-    on_kernels = has_kernels and plan.on_one_device
-    passes = ["norms of the raw gradients, in one read"] * plan.measures_raw
-    passes += [line for phase in plan.phases for line in _passes(phase, on_kernels)]
+def explain(stages: Sequence[Stage], plan: Plan, params: Sequence[Tensor] | None = None) -> str:
+    """For `step_` with a new state, and gradients that lie as their parameters do. `params` are local tensors."""
+    params = params or [torch.empty(leaf.local_shape, dtype=leaf.dtype, device="meta") for leaf in plan.leaves]
+    on_gpu = kernels_for(plan.device) is not None
+    causes = (f"leaf {x.path!r}: {cause}" for x in plan.active if (cause := fallback_reason(params[x.index])))
+    cause = next(causes, None if plan.on_one_device else "the leaves are on several devices")
+    on_kernels = (on_gpu or uses_llvm(plan.device)) and not cause
+    step = _stand_in(plan, params)
+    phases = merge_reductions(step) if on_kernels and on_gpu else plan.phases
+
+    def way(fusion: Fusion) -> str:
+        return _way(step, fusion, on_gpu) if on_kernels else ""
+
+    passes = [line for phase in (*plan.early, *phases) for line in _passes(phase, way)]
     return "\n".join(
         [
-            f"backend: {backend(plan.device) if on_kernels else 'torch operations'}",
+            f"backend: torch operations, because of {cause}" if cause else f"backend: {backend(plan.device)}",
             "routing:",
             *_routing(stages, plan),
             "passes:",
@@ -28,6 +42,18 @@ def explain(stages: Sequence[Stage], plan: Plan) -> str:
             *explain_sharding(plan),
         ]
     )
+
+
+def _stand_in(plan: Plan, params: Sequence[Tensor]) -> Step:
+    """A step on meta tensors, of which the backends' own choices can be asked."""
+    leaves = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in params]
+    state = [
+        torch.empty(x.shape, dtype=x.dtype, device="meta")
+        if x.like is None
+        else torch.empty_like(leaves[x.like], dtype=x.dtype)
+        for x in plan.slots
+    ]
+    return Step(plan, True, True, False, list(leaves), leaves, state, [])
 
 
 def _routing(stages: Sequence[Stage], plan: Plan) -> Iterator[str]:
@@ -53,38 +79,42 @@ def _matrices(fusion: Fusion) -> str:
     return ", as " + " and ".join(f"{count} of {rows} × {cols}" for (rows, cols), count in counts.items())
 
 
-def _passes(phase: Phase, on_kernels: bool) -> Iterator[str]:
-    if isinstance(phase, Measure):
-        source = "those norms" if phase.raw else "another read"
-        yield f"{phase.stage.name}: {len(phase.labels)} scales from {source}, folded into the next pass"
-    elif isinstance(phase, RowMeasure):
-        yield f"{phase.stage.name}: {len(phase.order):,} row scales from another read, folded into the next pass"
-    elif isinstance(phase, RowTable):
-        yield f"{phase.stage.name}: row scales for {len(phase.lines)} leaves from a table, folded into their last pass"
-    elif isinstance(phase, Call):
+def _passes(phase: Phase, way: Callable[[Fusion], str]) -> Iterator[str]:
+    if isinstance(phase, Call):
         yield f"{phase.stage.name}: unfused ({_size(phase.leaves)})"
-    elif isinstance(phase, Pass | Exchange):
-        alike: dict[str, list[Leaf]] = {}
-        for fusion in phase.fusions:
-            alike.setdefault(_stages(fusion) + (_way(fusion) if on_kernels else ""), []).append(fusion.leaf)
-        yield from (f"{what} ({_size(leaves)})" for what, leaves in alike.items())
+        return
+    alike: dict[str, list[Leaf]] = {}
+    for fusion in phase.fusions:
+        inside = phase.reads.get(fusion.leaf.index, ()) if isinstance(phase, Merged) else ()
+        alike.setdefault(_stages(fusion, inside) + way(fusion), []).append(fusion.leaf)
+    yield from (f"{what} ({_size(leaves)})" for what, leaves in alike.items())
+    if isinstance(phase, Read):
+        yield _rules([phase]) + (", on sums taken on the way" if phase.rides else ", on those sums" if alike else "")
 
 
-def _stages(fusion: Fusion) -> str:
+def _stages(fusion: Fusion, reads: Sequence[Read]) -> str:
     """Stages in one pair of brackets share a pass over memory."""
-    before = ["scale"] * bool(fusion.scale) + [use.stage.name for use in fusion.before]
-    after = [use.stage.name for use in fusion.after] + ["apply" if fusion.final else "store"]
+    before, after = (
+        [f"sums for {x.stage.name}" if x.terms else x.stage.name for x in uses]
+        for uses in (fusion.before, fusion.after)
+    )
+    after += [] if fusion.read_only else ["apply" if fusion.final else "store"]
     if not fusion.matrix:
         return f"[{', '.join(before + after)}]"
     stage = fusion.matrix.stage
-    middle = stage.name + (f" {stage.identity.name}" if isinstance(stage.identity, Schedule) else "")
-    return f"[{', '.join([*before, 'pack'])}] {middle}{' on its owner' * fusion.travels} [{', '.join(after)}]"
+    middle = stage.name + (f" {stage.schedule.name}" if stage.schedule else "") + " on its owner" * fusion.travels
+    middle += f", then in its bucket {_rules(reads)}" if reads else ""
+    return f"[{', '.join([*before, 'pack'])}] {middle} [{', '.join(after)}]"
 
 
-def _way(fusion: Fusion) -> str:
-    from ..backends.eligibility import fallback_reason
+def _rules(reads: Sequence[Read]) -> str:
+    names = [reduce.stage.name for read in reads for reduce in read.reductions]
+    return f"the {'rule' if len(names) == 1 else 'rules'} of {' and '.join(names)}"
 
-    return f", on torch operations because {cause}" if (cause := fallback_reason(fusion)) else ", on kernels"
+
+def _way(step: Step, fusion: Fusion, on_gpu: bool) -> str:
+    cause = kernel_order(step, fusion, on_gpu)
+    return f", on torch operations because {cause}" if isinstance(cause, str) else ", on kernels"
 
 
 def _size(leaves: Iterable[Leaf]) -> str:

@@ -2,24 +2,38 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..plan.hyper import Hyper, check_hyper
-from ..plan.stages import Guard, Labels, Normwise
+from ..plan.stages import Guard, Labels, Sums, Tensors
 from ..plan.state import State
 from ..runtime.transform import Transform
-from .combine import chain, snapshot
+from .combine import chain
+from .custom import reduction, squares
 from .labels import muon_labels
 
 _EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
-def _coefficients(norms: Tensor, max_norm: Tensor) -> Tensor:
+def _clip(sums: Sums, state: Tensors, **limits: Tensor) -> tuple[Tensors, Tensors]:
+    if "max_norm" in limits:
+        max_norm = limits["max_norm"]
+    else:
+        for label in (label for label in sums.names if f"max_norm[{label}]" not in limits):
+            raise ValueError(
+                f"leaf {sums.examples.get(label)!r} is in the segment {label!r}, but there are limits only as "
+                f"{list(limits)}. Add one for it."
+            )
+        own = [limits[f"max_norm[{label}]"] for label in sums.names]
+        max_norm = own[0] if len(own) == 1 else torch.stack(own)
     # min(1, max_norm / norm), in a form whose derivative stays finite when max_norm is infinite.
-    padded = norms + _EPSILON
-    return torch.minimum(max_norm, padded) / padded
+    norm = sums.root("squares")
+    padded = norm + _EPSILON
+    scale = torch.minimum(max_norm, padded) / padded
+    return {"scale": scale}, {"norm": norm, "coefficient": scale}
 
 
 def segment_clip(
@@ -30,18 +44,16 @@ def segment_clip(
     `max_norm` is one limit or `{label: limit}`; None measures without clipping. `segments="all"` clips globally.
     Includes `skip_nonfinite()`.
     """
-    by_label = isinstance(max_norm, Mapping)
-    limits = max_norm if isinstance(max_norm, Mapping) else {"max_norm": max_norm}
-    stage = Normwise(
-        name=name,
-        rule=_coefficients,
-        segments=snapshot(segments),
-        hyper={key: math.inf if limit is None else check_hyper("max_norm", limit, 0) for key, limit in limits.items()},
-        per_segment="max_norm" if by_label else None,
-        records=True,
-        replayable=True,
+    given = (
+        {f"max_norm[{key}]": x for key, x in max_norm.items()}
+        if isinstance(max_norm, Mapping)
+        else {"max_norm": max_norm}
     )
-    return chain(skip_nonfinite(), Transform((stage,)))
+    limits: dict[str, Any] = {key: math.inf if x is None else check_hyper(key, x, 0) for key, x in given.items()}
+    clip = reduction(
+        squares, _clip, segments=segments, state=["norm", "coefficient"], records=True, traced=True, name=name, **limits
+    )
+    return chain(skip_nonfinite(), clip)
 
 
 def clip_stats(state: State, name: str = "segment_clip") -> dict[str, dict[str, Tensor]]:

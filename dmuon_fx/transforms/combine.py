@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from ..plan.stages import Freeze, Labels, Node, Partition
 from ..runtime.transform import Transform
+from .labels import as_routing
 
 
 def chain(*transforms: Transform) -> Transform:
@@ -30,7 +31,7 @@ def freeze() -> Transform:
 
 def snapshot(labels: Labels) -> Labels:
     """Plans are cached, so a tree of labels must not change under them."""
-    return labels if callable(labels) else copy.deepcopy(labels)
+    return as_routing(labels) if callable(labels) else copy.deepcopy(labels)
 
 
 def _nodes(transform: Transform) -> tuple[Node, ...]:

@@ -11,7 +11,7 @@ from .adamw import adamw_update
 from .cautious import add_cautious_decay
 from .clip import skip_nonfinite
 from .combine import chain, partition
-from .labels import muon_labels
+from .labels import muon_labels, with_matrices
 from .momentum import momentum as momentum_stage
 from .newton_schulz import newton_schulz
 from .normuon import normalize_rows
@@ -85,4 +85,4 @@ def muon(
         decay_vectors=False,
         state_dtype=state_dtype,
     )
-    return chain(skip_nonfinite(), partition({"muon": hidden, "adamw": rest}, labels))
+    return chain(skip_nonfinite(), partition({"muon": hidden, "adamw": rest}, with_matrices(labels, matrices)))

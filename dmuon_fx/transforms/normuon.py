@@ -1,26 +1,25 @@
 """NorMuon's step after orthogonalization (Li et al., arXiv 2510.05491), rescaled as in the authors' code."""
 
 import math
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from ..plan.hyper import Hyper, check_hyper
 from ..plan.matrices import Matrices
+from ..plan.stages import Sums, Tensors
 from ..runtime.transform import Transform
-from .custom import rowwise
+from .custom import reduction, squares
 
 
-def _normalize(
-    norms: Tensor, state: Mapping[str, Tensor], cols: int, beta: Tensor, eps: Tensor
-) -> tuple[Tensor, dict[str, Tensor]]:
-    squares = norms.square()
-    v = torch.lerp(squares / cols, state["v"], beta)
+def _normalize(sums: Sums, state: Tensors, beta: Tensor, eps: Tensor) -> tuple[Tensors, Tensors]:
+    rows = sums["squares"]
+    v = torch.lerp(rows / sums.size, state["v"], beta)
     # The ones stand in where a row, or a whole matrix, is zero: any scale will do, but a root has no derivative there.
-    scales = 1 / (v.masked_fill(v == 0, 1).sqrt() + eps)
-    before, after = squares.sum(1, keepdim=True), (squares * scales.square()).sum(1, keepdim=True)
-    return scales * (before / after.masked_fill(after == 0, 1)).masked_fill(after == 0, 1).sqrt(), {"v": v}
+    scales = (v.masked_fill(v == 0, 1).sqrt() + eps).reciprocal()
+    before, after = rows.sum(1, keepdim=True), (rows * scales.square()).sum(1, keepdim=True)
+    zero = after == 0
+    return {"scale": scales * ((before + zero) / (after + zero)).sqrt()}, {"v": v}
 
 
 def normalize_rows(
@@ -31,4 +30,4 @@ def normalize_rows(
     Without `matrices`, leaves are read as the matrixwise stage before it read them.
     """
     beta, eps = check_hyper("NorMuon's beta", beta, 0, below=1), check_hyper("eps", eps, 0, below=math.inf)
-    return rowwise(_normalize, state=["v"], matrices=matrices, name=name, beta=beta, eps=eps)
+    return reduction(squares, _normalize, over="row", state=["v"], matrices=matrices, name=name, beta=beta, eps=eps)

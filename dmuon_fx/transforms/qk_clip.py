@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ..plan.hyper import Hyper, check_hyper
-from ..plan.stages import LeafView, Lookup
+from ..plan.stages import LeafView, Sums, Tensors
 from ..plan.tree import bare_path
 from ..runtime.transform import Transform
+from .custom import reduction
 
 _SUFFIXES = ("", ".weight", ".bias", "_weight", "_bias")
 
@@ -27,7 +28,7 @@ def qk_clip(
 ) -> Transform:
     """After the step, shrink the logits of each head whose largest exceeds `threshold` by `threshold / largest`.
 
-    `max_logits` maps each attention module's path to a `[heads]` tensor, which every step reads afresh: write into it.
+    `max_logits` maps each attention module's path to a `[heads]` tensor, which every step looks up afresh.
     `query` and `key` name the module's projections, or else `qkv` names a fused one. Its rows are all queries, all
     keys and all values or, if `interleaved`, each key's queries, then that key and its value. Put it last in the chain.
     """
@@ -38,30 +39,32 @@ def qk_clip(
             raise ValueError(f"max_logits[{path!r}] must be a plain tensor of shape [heads], over all ranks' heads.")
     if head_dim < 1:
         raise ValueError(f"head_dim is {head_dim}. Pass the number of rows that each query head has.")
-    vectors = {f"max_logits[{path}]": logits for path, logits in max_logits.items()}
     modules = tuple([(path, len(logits)) for path, logits in max_logits.items()])
-    stage = Lookup(
-        name="qk_clip",
-        hyper={"threshold": check_hyper("threshold", threshold, 0), **vectors},
-        vectors=tuple(vectors),
-        table=_factors,
-        entries=_Heads(modules, int(head_dim), query, key, qkv, bool(interleaved)),
-        apply=_shrink,
+    heads, threshold = (
+        _Heads(modules, int(head_dim), query, key, qkv, bool(interleaved)),
+        check_hyper("threshold", threshold, 0),
     )
-    return Transform((stage,))
+    return reduction(
+        _no_terms, _factors, _shrink, over=heads, final=True, name="qk_clip", max_logits=max_logits, threshold=threshold
+    )
 
 
-def _factors(logits: Tensor, threshold: Tensor) -> Tensor:
+def _no_terms(update: Tensor, leaf: LeafView) -> Tensors:
+    return {}
+
+
+def _factors(sums: Sums, state: Tensors, max_logits: Tensor, threshold: Tensor) -> tuple[Tensors, Tensors]:
     """For each head in turn: 1, its factor's root, and its factor. An overflowed logit must not zero a head."""
-    over = (logits > threshold) & (logits < torch.inf)
-    factors = threshold.where(over, 1.0) / logits.where(over, 1.0)
-    return torch.stack([torch.ones_like(factors), factors.sqrt(), factors], 1).flatten()
+    over = (max_logits > threshold) & (max_logits < torch.inf)
+    factors = threshold.where(over, 1.0) / max_logits.where(over, 1.0)
+    table = torch.stack([torch.ones_like(factors), factors.sqrt(), factors], 1).flatten()
+    assert isinstance(sums.size, Tensor)
+    return {"scale": table[: len(sums.size)]}, {}
 
 
-def _shrink(update: Tensor, state: Mapping[str, Tensor], leaf: LeafView) -> tuple[Tensor, Mapping[str, Tensor]]:
+def _shrink(update: Tensor, leaf: LeafView, scale: Tensor) -> Tensor:
     # scale · (param + update) - param, in a form that leaves the update exact where the scale is 1.
-    assert leaf.row_scale is not None
-    return torch.addcmul(update * leaf.row_scale, leaf.row_scale - 1, leaf.param), state
+    return torch.addcmul(update * scale, scale - 1, leaf.param)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
-"""Norms and sweeps as compiled loops on the CPU. Runs become the same rows as for a GPU's kernels."""
+"""Norms and passes as compiled loops on the CPU, from the same statements as a GPU's pointwise kernels."""
 
 from collections.abc import Callable, Sequence
-from itertools import chain
-from operator import is_
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -11,17 +10,15 @@ from torch import Tensor
 from ...cache import ByPart, LruCache
 from ...kernels.pointwise.kernel import ARENA, NOTHING, Address, Pointwise
 from ...kernels.program import aligned_size
-from ...plan.plan import FORMAT, Fusion, Pass
-from ...plan.tree import Leaf
-from ...runtime.signature import Signature
+from ...plan.plan import FORMAT, Fusion, Pass, Read
 from ...settings import current_workspace_limit
-from ..lowering import Lowering, lower_runs
-from ..operands import StepProgram, deliver, is_dense, memory_order
+from ..eligibility import is_dense, memory_order
+from ..lowering import Lowering, split_by_kernels
+from ..operands import StepProgram, deliver
 from ..outputs import Blank, Order
 from ..step import Step
 from ..torch.backend import TorchBackend
 from ..vmap import VmapBatch
-from . import is_ordinary
 from .memory import Recycler
 from .passes import STRETCH, norm_kernel
 from .polar import BlockPolar, block_polar
@@ -38,38 +35,34 @@ class CpuBackend(TorchBackend):
 
     def __init__(self, step: Step, programs: LruCache[Any]) -> None:
         super().__init__(step)
-        self._members, self._limit, self._gradients = VmapBatch.of(step), current_workspace_limit(), list(step.updates)
-        setting = (self._members, self._limit, torch.get_num_threads(), step.in_place, step.applies)
-        self._prepared: ByPart = programs.get(setting, ByPart)
+        self._batch, self._limit, self._programs = VmapBatch.of(step), current_workspace_limit(), programs
 
-    def squared_norms(self, leaves: tuple[Leaf, ...]) -> Tensor:
-        norms = self._once(leaves, lambda: _Norms(self.step, leaves, self._members))
-        return norms.run(self.step) if norms else super().squared_norms(leaves)
+    def sums(self, read: Read) -> Tensor:
+        norms = self._once(read, lambda: _Norms(self.step, read, self._batch))
+        sums = norms.run(self.step)
+        return sums + super().sums(norms.rest) if norms.rest.fusions else sums
 
-    def sweep(self, sweep: Pass) -> None:
-        if program := self._once(sweep, lambda: _SweepProgram(self.step, sweep.fusions, self._members, self._limit)):
-            program.run(self.step)
-            sweep = program.rest
-        if sweep.fusions:
-            super().sweep(sweep)
+    def run_pass(self, phase: Pass) -> None:
+        program = self._once(phase, lambda: _PassProgram(self.step, phase.fusions, self._batch, self._limit))
+        program.run(self.step)
+        if program.rest.fusions:
+            super().run_pass(program.rest)
 
-    def _once(self, part_of_plan: object, prepare: Callable[[], T]) -> T | None:
-        """A binding fixes the form of the caller's tensors, but not of what one phase hands to the next."""
+    def _once(self, phase: Pass | Read, prepare: Callable[[], T]) -> T:
         step = self.step
-        form = None if all(map(is_, step.updates, self._gradients)) else Signature(step.updates)
-
-        def checked() -> T | None:
-            if form:
-                form.seal()
-            updates = [x for x in step.updates if x is not None]
-            return prepare() if all(map(is_ordinary, chain(updates, step.params or (), step.state))) else None
-
-        return self._prepared.get(part_of_plan, form, checked)
+        setting = (self._batch, self._limit, torch.get_num_threads(), step.in_place, step.applies, bool(step.absent))
+        prepared: ByPart = self._programs.get(setting, ByPart)
+        return prepared.get(phase, step.forms(phase), prepare)
 
 
 class _Norms:
-    def __init__(self, step: Step, leaves: Sequence[Leaf], members: VmapBatch) -> None:
-        updates = {leaf.index: step.update_of(leaf) for leaf in leaves}
+    def __init__(self, step: Step, read: Read, members: VmapBatch) -> None:
+        taken, rest = split_by_kernels(read.fusions, step, on_gpu=False)
+        self.rest = replace(read, fusions=rest.fusions)
+        entries = {
+            x.leaf.index: next(iter(x.before[0].terms.values())) * read.shape[1] + x.leaf.index for x, _ in taken
+        }
+        updates = {fusion.leaf.index: step.update_of(fusion.leaf) for fusion, _ in taken}
         self._scattered = [i for i, x in updates.items() if not is_dense(x, memory_order(x))]
         self._program = program = CpuProgram(members)
         rows: dict[torch.dtype, list[list[Address]]] = {}
@@ -79,50 +72,51 @@ class _Norms:
                 size = Address(NOTHING, min(STRETCH, x.numel() - first))
                 row = [size, program.operand(i, first * x.itemsize), Address(ARENA, 8 * len(owners))]
                 rows.setdefault(x.dtype, []).append(row)
-                owners.append(i)
+                owners.append(entries[i])
         for dtype, group in rows.items():
             program.add_pass(norm_kernel(dtype), group, apart=8 * len(owners))
         program.scratch = 8 * len(owners) * members.count
         self._owners = torch.tensor(owners, dtype=torch.int64, device=CPU)
 
     def run(self, step: Step) -> Tensor:
-        members, length = self._program.members, len(step.plan.leaves)
+        members, shape = self._program.members, self.rest.shape
         updates: list[Any] = list(step.updates)
         for i in self._scattered:
             updates[i] = updates[i].contiguous()
         sums = self._program.run([updates]).view(torch.float64).view(*members.shape, len(self._owners))
-        return members.wrap(sums.new_zeros(*members.shape, length).index_add_(-1, self._owners, sums))
+        sums = sums.new_zeros(*members.shape, shape[0] * shape[1]).index_add_(-1, self._owners, sums)
+        return members.wrap(sums.view(*members.shape, *shape))
 
 
-class _SweepProgram(StepProgram):
+class _PassProgram(StepProgram):
     """For any step whose tensors have this one's forms. Under vmap, it is lowered as if for one member."""
 
     program: CpuProgram
 
     def __init__(self, step: Step, fusions: Sequence[Fusion], members: VmapBatch, limit: int) -> None:
-        super().__init__(NO_KERNELS, step, [use for fusion in fusions for use in fusion.before + fusion.after])
+        super().__init__(NO_KERNELS, step, [use for fusion in fusions for use in fusion.uses])
         self.program = program = CpuProgram(members, len(self._numbers))
         self._orders: dict[int, Order] = {}
         self._ranks: dict[int, int] = {}
 
-        taken, self.rest = lower_runs(fusions, step, [self])
+        pairs, self.rest = split_by_kernels(fusions, step, on_gpu=False)
+        taken = [Lowering(self, step, *pair) for pair in pairs]
         for x in taken:
             x.result_dtype = torch.float32  # a polar factor is not fp16 here
         self._add_matrices(taken, limit)
-        flat_rows = (row for x in taken if not x.fusion.matrix for row in x.flat_rows())
-        program.add_elementwise(flat_rows, fresh=not step.in_place)
-        program.add_elementwise(row for x in taken for row in x.count_rows())
+        flat = (kernel for x in taken if not x.fusion.matrix for kernel in x.flat_kernels())
+        program.add_elementwise(flat, fresh=not step.in_place)
+        program.add_elementwise(kernel for x in taken for kernel in x.count_kernels())
         self._recycler = Recycler(self._outputs.placeholders())
 
     def _add_matrices(self, lowerings: Sequence[Lowering], limit: int) -> None:
-        alike: dict[tuple[int, int, Any], list[tuple[Lowering, int]]] = {}
+        alike: dict[tuple[int, int, Any], list[tuple[Lowering, int, int]]] = {}
         for x in lowerings:
             if x.fusion.matrix:
                 for block in x.fusion.matrix.blocks:
-                    matrices = alike.setdefault((block.rows, block.cols, x.fusion.matrix.stage.identity), [])
-                    matrices += [
-                        (x, block.start * x.row_size + i * block.rows * block.cols) for i in range(block.count)
-                    ]
+                    stored, size = x.stored(block), block.rows * block.cols
+                    matrices = alike.setdefault((*stored.shape, x.fusion.matrix.stage.schedule), [])
+                    matrices += [(x, stored.start + i * size, block.start) for i in range(block.count)]
         members = self.program.members.count
         for (rows, cols, schedule), matrices in alike.items():
             polar, size = block_polar(rows, cols, schedule), rows * cols
@@ -131,14 +125,14 @@ class _SweepProgram(StepProgram):
             for i in range(0, len(matrices), most):
                 self._add_batch(polar, matrices[i : i + most])
 
-    def _add_batch(self, polar: BlockPolar, matrices: Sequence[tuple[Lowering, int]]) -> None:
-        """Each is a run and the offset of a matrix in it. They are orthogonalized in place, at the arena's start."""
+    def _add_batch(self, polar: BlockPolar, matrices: Sequence[tuple[Lowering, int, int]]) -> None:
+        """Each is a group, a matrix's offset and its block's first row. They are packed at the arena's start."""
         program, size = self.program, polar.rows * polar.cols
         before, after = ([Pointwise.flat(size) for _ in matrices] for _ in range(2))
-        for i, (x, first) in enumerate(matrices):
+        for i, (x, first, row) in enumerate(matrices):
             place = Address(ARENA, 4 * size * i)
-            before[i].store(place, torch.float32, x.start(before[i], first))
-            x.finish(after[i], first, after[i].load(place, torch.float32))
+            before[i].store(place, torch.float32, x.start(before[i], first, row))
+            x.finish(after[i], first, after[i].load(place, torch.float32), row)
         count = len(matrices) * program.members.count
         workers, end = polar.workers(count), aligned_size(4 * size * count)
         program.scratch = max(program.scratch, end + workers * polar.arena_bytes)
@@ -155,7 +149,7 @@ class _SweepProgram(StepProgram):
             self._ranks[self._outputs.place(role, index, blank)[0]] = len(blank.shape)
         return super().address(role, index, offset, blank)
 
-    def run(self, step: Step) -> None:
+    def run(self, step: Step, *buffers: Tensor) -> None:
         for index, order in self._orders.items():  # only its memory is read
             step.updates[index] = step.update_of(step.plan.leaves[index]).permute(order).contiguous()
         members = self.program.members

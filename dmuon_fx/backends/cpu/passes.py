@@ -157,11 +157,24 @@ class _Library:
     def constant(self, column: int) -> Value:
         return self._entry(column).cast("trunc", INT32).cast("bitcast", FLOAT32)
 
-    def line_scale(self, scales: int, offset: int, width: int, span: _Span) -> Value:
-        code, start = self.code, self._entry(offset) + span[0]
-        lines = (start.to(FLOAT64) + code.indices(_LANES, FLOAT64)) / self._entry(width).to(FLOAT64)
-        mask = code.value(1, BOOL, _LANES) if span[1] is None else span[1]
-        return code.load(self._entry(scales) + 8 * lines.to(INT64), FLOAT64, _LANES, mask).to(FLOAT32)
+    def line_scale(self, values: int, offset: int, width: int, span: _Span) -> Value:
+        return self._gather(values, self._quotient(offset, width, span), FLOAT32, span)
+
+    def line_lookup(self, values: int, table: int, offset: int, period: int, inner: int, span: _Span) -> Value:
+        elements = self._entry(offset) + span[0] + self.code.indices(_LANES, INT64)
+        outer = self._quotient(offset, period, span) - self._quotient(offset, inner, span)
+        return self._gather(
+            values, self._gather(table, outer * self._entry(inner) + elements, INT64, span), FLOAT32, span
+        )
+
+    def _quotient(self, offset: int, divisor: int, span: _Span) -> Value:
+        """Of each element's place. Vectors divide only as floats."""
+        elements = (self._entry(offset) + span[0]).to(FLOAT64) + self.code.indices(_LANES, FLOAT64)
+        return (elements / self._entry(divisor).to(FLOAT64)).to(INT64)
+
+    def _gather(self, column: int, indices: Value, kind: Type, span: _Span) -> Value:
+        mask = self.code.value(1, BOOL, _LANES) if span[1] is None else span[1]
+        return self.code.load(self._entry(column) + size_of(kind) * indices, kind, _LANES, mask)
 
     def zeros_like(self, x: Value) -> Value:
         return self.code.value(0, x.kind)

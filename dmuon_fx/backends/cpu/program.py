@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.pointwise.kernel import ARENA, FIRST_OPERAND, NOTHING, Address, Pointwise
+from ...cache import addresses_of
+from ...kernels.pointwise.kernel import ARENA, NOTHING, Address, Pointwise
 from ...kernels.program import Program
 from ..vmap import VmapBatch, member_bytes
 from .passes import Loop, elementwise_kernel
@@ -53,16 +54,18 @@ class CpuProgram(Program):
         pools: Sequence[Sequence[Tensor]],
         numbers: Sequence[Tensor | float] = (),
         ready: Callable[[], None] | None = None,
+        arena: Tensor | None = None,
     ) -> Tensor:
         recipe, members = self._recipe, self.members
-        arena = torch.empty(self.scratch, dtype=torch.uint8, device=CPU)
+        arena = torch.empty(self.scratch, dtype=torch.uint8, device=CPU) if arena is None else arena
         given = _as_tensors(numbers) if numbers else ()
-        tensors: Iterable[Tensor] = chain(given, *[used.take(pools[pool]) for pool, used in recipe.pools])
         if members.shape:
-            tensors = list(map(members.stacked, tensors))
-        addresses = np.fromiter(chain((0, arena.data_ptr()), map(Tensor.data_ptr, tensors)), np.int64)
-        if np.count_nonzero(addresses[FIRST_OPERAND:]) < len(addresses) - FIRST_OPERAND:
-            raise RuntimeError("a gradient, parameter or state tensor has no memory: its storage was freed.")
+            tensors = list(map(members.stacked, chain(given, *[used.take(pools[pool]) for pool, used in recipe.pools])))
+            operands = [array("q", map(Tensor.data_ptr, tensors)).tobytes()]
+        else:
+            operands = [array("q", map(Tensor.data_ptr, given)).tobytes()]
+            operands += [addresses_of(pools[pool], used) for pool, used in recipe.pools]
+        addresses = np.frombuffer(b"".join([array("q", (0, arena.data_ptr())), *operands]), np.int64)
         tables = (addresses.take(recipe.bases) + recipe.offsets)[None]
         if members.shape:
             strides = np.array([0, 0, *map(member_bytes, tensors)]).take(recipe.bases)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ...kernels.launch import LAST, Stream
@@ -17,8 +16,8 @@ from ...plan.plan import Fusion
 from ...settings import current_workspace_limit
 from ...sharding.exchange import ExchangeWorker
 from ...sharding.owners import Exchange
-from ...sharding.rounds import HEADER, Round, rounds_of, wire_dtype
-from ..eligibility import fallback_reason, shared_order
+from ...sharding.rounds import HEADER, Round, rounds_of
+from ..eligibility import kernel_order
 from ..lowering import Lowering
 from ..operands import BUFFER, StepProgram, deliver
 from ..outputs import Outputs
@@ -42,7 +41,7 @@ class GpuWorker:
 
     @cached_property
     def eager(self) -> ExchangeWorker:
-        return TorchBackend(self.step).courier(self.exchange)
+        return TorchBackend(self.step).worker(self.exchange)
 
     def pack(self, round: Round, sent: Tensor) -> None:
         programs = self.prepared.rounds[round]
@@ -90,7 +89,9 @@ class ExchangePrograms:
                 row = Pointwise.flat(numel, BLOCK)
                 address, header = (target.address(BUFFER, 0, 2 * at) for at in (offset, offset - HEADER))
                 outgoing.append(Outgoing(row, lowerings[leaf].start(row, start), numel, address, header))
-            elif any(use.slots for use in self._fusions[leaf].before):  # another replica sends, but the state moves on
+            elif any(
+                use.slots or use.terms for use in self._fusions[leaf].before
+            ):  # another replica sends, but the state moves on
                 kept.append(Pointwise.flat(numel))
                 lowerings[leaf].start(kept[-1], start)
         add_pieces(target.program, outgoing)
@@ -108,7 +109,7 @@ class ExchangePrograms:
                 lowering.new_update(0)
         at_home = [x.job(block) for x in completed if x.fusion.matrix for block in x.fusion.matrix.blocks]
         target.program.add_pointwise(rows, Stream(add_jobs(target.program, at_home, limit)) if at_home else LAST)
-        target.program.add_pointwise((row for x in completed for row in x.count_rows()), LAST)
+        target.program.add_pointwise((row for x in completed for row in x.count_kernels()), LAST)
         return target
 
     def _lower(self, step: Step, leaves: Sequence[int], whole: bool) -> tuple[StepProgram, dict[int, Lowering]]:
@@ -122,9 +123,7 @@ class ExchangePrograms:
 
 
 def _takes(step: Step, fusion: Fusion) -> bool:
-    return (
-        wire_dtype(fusion) == torch.float16 and not fallback_reason(fusion) and shared_order(step, fusion) is not None
-    )
+    return not isinstance(kernel_order(step, fusion), str)
 
 
 def _only(round: Round, leaves: Collection[int]) -> Round:

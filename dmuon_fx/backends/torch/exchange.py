@@ -1,23 +1,38 @@
-"""The torch engine's part in an exchange."""
+"""The torch backend's part in an exchange."""
 
 import math
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from ...plan.plan import Fusion
 from ...settings import current_workspace_limit
 from ...sharding.owners import Exchange
 from ...sharding.rounds import HEADER, Box, Owned, Round
-from .backend import TorchBackend, map_matrices
+from ..matrixwise import map_matrices
+from ..step import Step
 
 # A piece's largest value lands in [2¹⁴, 2¹⁵). The floor keeps its scale a normal float32.
 _TOP_EXPONENT = 15
 _LEAST_PEAK = 2.0**-111
 
 
+class _Rules(Protocol):
+    """What the worker needs of the torch backend."""
+
+    step: Step
+
+    def start(self, fusion: Fusion) -> Tensor: ...
+
+    def finish(self, fusion: Fusion, update: Tensor) -> None: ...
+
+    def hand_over_sums(self) -> None: ...
+
+
 class TorchWorker:
-    def __init__(self, engine: TorchBackend, exchange: Exchange) -> None:
-        self.engine = engine
+    def __init__(self, backend: _Rules, exchange: Exchange) -> None:
+        self.backend = backend
         self.fusions = {fusion.leaf.index: fusion for fusion in exchange.fusions}
         self.open: dict[int, Tensor] = {}
 
@@ -35,7 +50,10 @@ class TorchWorker:
         # The other half of the limit holds the buffers.
         blocks = [(self.fusions[owned.leaf], owned.block) for owned in round.owned]
         results = map_matrices(
-            blocks, lambda i: self._assemble(round, round.owned[i], received), current_workspace_limit() // 2
+            self.backend.step,
+            blocks,
+            lambda i: self._assemble(round, round.owned[i], received),
+            current_workspace_limit() // 2,
         )
         for i, result in results:
             for box in round.owned[i].replied:
@@ -49,14 +67,15 @@ class TorchWorker:
             assert fusion.matrix
             rows = [update[block.start : block.stop] for block in fusion.matrix.blocks]
             blocks = [(fusion, block) for block in fusion.matrix.blocks]
-            for i, result in map_matrices(blocks, rows.__getitem__, current_workspace_limit() // 2):
+            for i, result in map_matrices(self.backend.step, blocks, rows.__getitem__, current_workspace_limit() // 2):
                 rows[i].copy_(result)
-            self.engine.finish(fusion, self.open.pop(leaf))
+            self.backend.finish(fusion, self.open.pop(leaf))
+        self.backend.hand_over_sums()
 
     def _update(self, leaf: int) -> Tensor:
         """The leaf's input to the matrixwise stage, which the results then overwrite piece by piece."""
         if leaf not in self.open:
-            self.open[leaf] = self.engine.start(self.fusions[leaf]).clone(memory_format=torch.contiguous_format)
+            self.open[leaf] = self.backend.start(self.fusions[leaf]).clone(memory_format=torch.contiguous_format)
         return self.open[leaf]
 
     def _assemble(self, round: Round, owned: Owned, received: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Groups runs that compute the same formulas, so that the torch engine can treat their leaves as one long vector."""
+"""Flat buckets: small leaves that compute the same formulas, which torch operations can take as one long vector."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,14 +9,15 @@ from ...kernels.pointwise.formula import Formula
 from ...kernels.pointwise.operations import OPERATIONS
 from ...plan.plan import Fusion, Pass
 
-# Beyond this many elements, copying a leaf into a bundle costs more than operations of its own.
+# Beyond this many elements, copying a leaf into a bucket costs more than operations of its own.
 _SMALL = 1 << 14
-_BUNDLE = 1 << 18
+_BUCKET = 1 << 18
+_COPIES = 10  # about how many of a bucket its rules keep alive
 
 
 @dataclass(frozen=True, eq=False)
-class Bundle:
-    """Several runs that differ only in their leaves, and have no matrixwise stage."""
+class FlatBucket:
+    """Several fusion groups that differ only in their leaves, and have no matrixwise stage."""
 
     fusions: tuple[Fusion, ...]
 
@@ -39,21 +40,21 @@ class Bundle:
         return slots
 
 
-_known: WeakKeyDictionary[Pass, dict[int, tuple[list[Bundle], list[Fusion]]]] = WeakKeyDictionary()
+_buckets: WeakKeyDictionary[Pass, dict[int, tuple[list[FlatBucket], tuple[Fusion, ...]]]] = WeakKeyDictionary()
 
 
-def bundles_of(sweep: Pass, limit: int) -> tuple[list[Bundle], list[Fusion]]:
-    """The bundles, each under `limit` bytes, and the runs that are in none."""
-    by_limit = _known.setdefault(sweep, {})
+def flat_buckets(phase: Pass, limit: int) -> tuple[list[FlatBucket], tuple[Fusion, ...]]:
+    """The buckets, whose work fits `limit` bytes, and the groups that are in none."""
+    by_limit = _buckets.setdefault(phase, {})
     if limit not in by_limit:
         spelled: dict[Formula, str | None] = {}
         kinds: dict[object, list[Fusion]] = {}
-        for fusion in sweep.fusions:
+        for fusion in phase.fusions:
             kinds.setdefault(_kind(fusion, spelled), []).append(fusion)
         rest = kinds.pop(None, [])
         groups = [group for fusions in kinds.values() for group in _divide(fusions, limit)]
         rest += [group[0] for group in groups if len(group) == 1]
-        by_limit[limit] = [Bundle(group) for group in groups if len(group) > 1], rest
+        by_limit[limit] = [FlatBucket(group) for group in groups if len(group) > 1], tuple(rest)
     return by_limit[limit]
 
 
@@ -65,10 +66,10 @@ def _kind(fusion: Fusion, spelled: dict[Formula, str | None]) -> object:
         formula = use.parts[0].formula
         if formula not in spelled:
             spelled[formula] = repr(formula) if _is_arithmetic(formula) else None
-        if len(use.parts) > 1 or use.lines or not spelled[formula]:
+        if len(use.parts) > 1 or use.entries or use.terms or not spelled[formula]:
             return None
-        formulas.append((use.position, spelled[formula]))
-    return leaf.dtype, leaf.device, fusion.scale, fusion.final, *formulas
+        formulas.append((use.position, spelled[formula], use.first))
+    return leaf.dtype, leaf.device, fusion.final, *formulas
 
 
 def _is_arithmetic(formula: Formula) -> bool:
@@ -77,7 +78,7 @@ def _is_arithmetic(formula: Formula) -> bool:
 
 
 def _divide(fusions: Sequence[Fusion], limit: int) -> Iterator[tuple[Fusion, ...]]:
-    most = min(_BUNDLE, limit // fusions[0].leaf.work_dtype.itemsize)
+    most = min(_BUCKET, limit // _COPIES // fusions[0].leaf.work_dtype.itemsize)
     group: list[Fusion] = []
     total = 0
     for fusion in fusions:

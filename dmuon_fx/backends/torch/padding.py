@@ -11,7 +11,6 @@ from torch.nn.functional import pad
 
 from ...modes import vmap_size
 from ...plan.plan import Fusion
-from ...polar import Schedule
 
 # A batch's count · short² · long, up to which its products take less time than another batch's operations would.
 _SMALL_ON_CPU = 1 << 18
@@ -19,10 +18,10 @@ _SMALL_ON_GPU = 1 << 30
 
 
 def padded_batches(fusions: Sequence[Fusion]) -> list[list[Fusion]]:
-    """Some of the runs, in batches that each have several shapes."""
+    """Some of the groups, in batches that each have several shapes."""
     alike: dict[tuple[object, ...], list[Fusion]] = {}
     for fusion in fusions:
-        if fusion.matrix and len(fusion.matrix.blocks) == 1 and isinstance(fusion.matrix.stage.identity, Schedule):
+        if fusion.matrix and len(fusion.matrix.blocks) == 1 and fusion.matrix.stage.schedule:
             alike.setdefault((fusion.matrix.position, fusion.leaf.work_dtype, fusion.leaf.device), []).append(fusion)
     batches: list[list[Fusion]] = []
     for group in alike.values():
@@ -41,7 +40,7 @@ def padded_batches(fusions: Sequence[Fusion]) -> list[list[Fusion]]:
 
 
 def map_padded(fusions: Sequence[Fusion], updates: Sequence[Tensor]) -> list[Tensor]:
-    """Each run's matrixwise result."""
+    """Each group's matrixwise result."""
     uses = [fusion.matrix for fusion in fusions if fusion.matrix]
     shorts, longs, counts = zip(*map(_sides, fusions), strict=True)
     margins = [(0, max(longs) - long, 0, max(shorts) - short) for short, long in zip(shorts, longs, strict=True)]

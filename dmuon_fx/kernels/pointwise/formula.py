@@ -35,3 +35,16 @@ class Formula:
     def inputs(self) -> frozenset[str]:
         used = [*self.outputs.values(), *(arg for op in self.ops for arg in (*op.args, *op.kwargs.values()))]
         return frozenset(arg.name for arg in used if isinstance(arg, Value)) - {op.result for op in self.ops}
+
+    def factors(self, output: str) -> tuple[Value, ...]:
+        """An output as the two factors of its last operation, or else as itself. A sum multiplies them unrounded."""
+        value = self.outputs[output]
+        op = next((op for op in self.ops if op.result == value.name), None)
+        if op and op.name == "mul" and all(isinstance(arg, Value) for arg in op.args):
+            return op.args
+        return (op.args[0],) * 2 if op and op.name == "pow" and op.args[1] == 2 else (value,)
+
+    def squared_input(self, output: str) -> str | None:
+        """The input whose square this output is, if any."""
+        first, *others = self.factors(output)
+        return first.name if others == [first] and first.name in self.inputs else None

@@ -60,7 +60,7 @@ def rescale_blocks(packed, records, count, BLOCK: tl.constexpr, TOGETHER: tl.con
 
 def records_for(stacks: Stacks) -> Region:
     """Two float32 for each block."""
-    return Region(8 * stacks.planes[0].region.size // (2 * BLOCK))
+    return Region(8 * stacks.matrices[0].region.size // (2 * BLOCK))
 
 
 def find_scales(blocks: Sequence[int], records: int, scales: int, device: torch.device) -> Launch:
@@ -77,7 +77,7 @@ def find_scales(blocks: Sequence[int], records: int, scales: int, device: torch.
 
 
 def normalize(stacks: Stacks, records: Region, device: torch.device) -> list[Launch]:
-    sizes = [plane.rows * plane.cols // BLOCK for plane in stacks.planes for _ in range(plane.batch)]
+    sizes = [plane.rows * plane.cols // BLOCK for plane in stacks.matrices for _ in range(plane.batch)]
     starts, blocks = torch.tensor([*accumulate(sizes, initial=0)], dtype=torch.int32, device=device), sum(sizes)
     factors = stacks.factors
     assert factors
@@ -87,7 +87,7 @@ def normalize(stacks: Stacks, records: Region, device: torch.device) -> list[Lau
         return TritonCall(agree_on_scale, (len(sizes),), recorded, starts, out, True, num_warps=16)
 
     def rescale(arena: Tensor) -> TritonCall:
-        recorded, packed = arena.view(torch.float32)[records.offset // 4 :], stacks.planes[0].tensor(arena)
+        recorded, packed = arena.view(torch.float32)[records.offset // 4 :], stacks.matrices[0].tensor(arena)
         return TritonCall(
             rescale_blocks, (-(-blocks // _CHECKED_TOGETHER),), packed, recorded, blocks, BLOCK, _CHECKED_TOGETHER
         )

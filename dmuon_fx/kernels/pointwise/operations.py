@@ -1,6 +1,6 @@
 """The ATen operations that a generated kernel can hold, each as a Triton expression.
 
-In a kernel every value is float32, and a bool is 0 or 1.
+In a kernel every value is float32, or float64 in a reduction's rule, and a bool is 0 or 1.
 """
 
 from collections.abc import Callable, Iterable
@@ -63,6 +63,7 @@ OPERATIONS: dict[str, Callable[..., str]] = {
 }
 
 _ROUNDINGS = {
+    torch.float64: "{}",
     torch.float32: "{}",
     torch.bool: "(({}) != 0).to(tl.float32)",
     torch.float16: "({}).to(tl.float16).to(tl.float32)",
@@ -81,13 +82,14 @@ def expression(op: Op, operand: Callable[[Value | float], str]) -> str:
 
 
 @lru_cache(1024)
-def unsupported(formula: Formula) -> str | None:
-    """What keeps `formula` out of a kernel, if anything."""
+def unsupported(formula: Formula, wide: bool = False) -> str | None:
+    """What keeps `formula` out of a kernel, if anything. A `wide` kernel has its values in float64."""
+    dtypes = {torch.float64, torch.bool} if wide else _ROUNDINGS.keys() - {torch.float64}
     if "captured" in formula.inputs:
         return "a tensor that is not one of its keywords"
     for op in formula.ops:
-        if op.name not in OPERATIONS or op.dtype not in _ROUNDINGS:
-            return op.name if op.dtype in _ROUNDINGS else f"{op.name} in {op.dtype}"
+        if op.name not in OPERATIONS or op.dtype not in dtypes:
+            return op.name if op.dtype in dtypes else f"{op.name} in {op.dtype}"
         keywords = _keywords(op)
         if keywords and not keywords.keys() <= signature(OPERATIONS[op.name]).parameters.keys():
             return f"{op.name} with {', '.join(keywords)}"

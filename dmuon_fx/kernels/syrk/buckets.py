@@ -1,50 +1,25 @@
 """Shares matrices out into buckets that fit the workspace, and adds each bucket's launches to a program."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby
+from dataclasses import replace
+from itertools import groupby, zip_longest
+from typing import TypeAlias
 
 from ...polar import Schedule
 from ..launch import Stream
 from ..pointwise.kernel import ARENA, BLOCK, Address, Pointwise
 from ..pointwise.normalize import normalize, records_for
 from ..program import Program, aligned_size
-from .product import Product, Region, Total
-from .tiled_polar import TiledPolar, padded_shape
+from .job import Job
+from .product import Product, Region, SplitKSum
+from .tiled_polar import TiledPolar
 
 # Two buckets run side by side, so that one's passes and products fill the gaps in the other's factorisation.
-_LANES = 2
+_STREAMS = 2
 
-
-@dataclass(frozen=True)
-class Job:
-    """`count` matrices to orthogonalize, from number `first` on.
-
-    Given a row that starts at some matrix, `read(row, number)` returns their values, and `write(row, number, value)`
-    disposes of the result.
-    """
-
-    schedule: Schedule
-    count: int
-    shape: tuple[int, int]
-    read: Callable[[Pointwise, int], str]
-    write: Callable[[Pointwise, int, str], None]
-    first: int = 0
-
-    @property
-    def padded(self) -> tuple[int, int]:
-        return padded_shape(*self.shape)
-
-    @property
-    def stack(self) -> tuple[int, int, bool]:
-        """Jobs that agree in this lie in one stack."""
-        return *self.padded, self.shape[0] > self.shape[1]
-
-    @property
-    def weight(self) -> int:
-        """About proportional to one matrix's scratch."""
-        short, long = sorted(self.padded)
-        return short * (long + short)
+Epilogue: TypeAlias = Callable[[Sequence[tuple[Job, Address]], int, Stream], Sequence[Job]]
+"""Adds launches between a bucket's products and its writes. It gets each job with the address of its padded results,
+and the offset of the spare bytes, and returns the jobs to write."""
 
 
 class Bucket:
@@ -55,70 +30,82 @@ class Bucket:
         shapes = [(sum(job.count for job in stack), *stack[0].stack) for stack in self.stacks]
         self.polar = TiledPolar(shapes, jobs[0].schedule)
         self.records = records_for(self.polar.source)
+        self.spare = Region(sum(job.count * job.spare for job in jobs))
         self.cost = self.polar.side * sum(job.count * job.weight for job in jobs)
         self.regions = self._lifetimes()
         self.size = _place(self.regions)
 
     def _lifetimes(self) -> dict[Region, tuple[int, int]]:
         polar, end = self.polar, len(self.polar.steps)
-        lifetimes = {self.records: (-1, -1), polar.factors: (-1, end), polar.source.planes[0].region: (-1, -1)}
-        for time, planes in enumerate([*(step.planes for step in polar.steps), polar.result.planes]):
-            for plane in planes:
-                lifetimes[plane.region] = (lifetimes.get(plane.region, (time,))[0], time)
+        lifetimes = {self.records: (-1, -1), polar.factors: (-1, end), polar.source.matrices[0].region: (-1, -1)}
+        lifetimes[self.spare] = (end, end)
+        for time, operands in enumerate([*(step.operands for step in polar.steps), polar.result.matrices]):
+            for operand in operands:
+                lifetimes[operand.region] = (lifetimes.get(operand.region, (time,))[0], time)
         return lifetimes
 
-    def add_to(self, program: Program, offset: int, lane: int, alone: bool) -> None:
+    def add_to(self, program: Program, offset: int, stream: int, alone: bool, epilogue: Epilogue | None) -> None:
         for region in self.regions:
             region.offset += offset
         polar, kernels = self.polar, program.kernels
-        packs, unpacks = [], []
-        for stack, source, result in zip(self.stacks, polar.source.planes, polar.result.planes, strict=True):
+        packs, results = [], []
+        for stack, source, result in zip(self.stacks, polar.source.matrices, polar.result.matrices, strict=True):
             start = source.start
             for job in stack:
-                pack, unpack = (Pointwise.matrices(job.count, job.shape, job.padded) for _ in range(2))
+                packs.append(pack := Pointwise.matrices(job.count, job.shape, job.padded))
                 records = Address(ARENA, self.records.offset + 8 * start // (2 * BLOCK))
                 pack.pack(Address(ARENA, source.region.offset + start), records, job.read(pack, job.first))
-                job.write(unpack, job.first, unpack.unpack(Address(ARENA, result.region.offset + start)))
-                packs.append(pack)
-                unpacks.append(unpack)
+                results.append((job, Address(ARENA, result.region.offset + start)))
                 start += job.count * source.matrix_bytes
-        program.add_pointwise(packs, Stream(lane))
+        program.add_pointwise(packs, Stream(stream))
         launches = normalize(polar.source, self.records, kernels.device)
         for step in polar.steps:
             if isinstance(step, Product):
                 launches.append(kernels.product(step, alone))
             else:
-                launches.append(kernels.total(step) if isinstance(step, Total) else kernels.block_factor(step))
-        program.launches += [(Stream(lane, urgent=True), launch) for launch in launches]
-        program.add_pointwise(unpacks, Stream(lane))
+                launches.append(
+                    kernels.split_k_sum(step) if isinstance(step, SplitKSum) else kernels.block_factor(step)
+                )
+        program.launches += [(Stream(stream, urgent=True), launch) for launch in launches]
+        jobs = epilogue(results, self.spare.offset, Stream(stream)) if epilogue else [job for job, _ in results]
+        unpacks = [Pointwise.matrices(job.count, job.shape, job.padded) for job in jobs]
+        for job, (_, address), unpack in zip(jobs, results, unpacks, strict=True):
+            job.write(unpack, job.first, unpack.unpack(address))
+        program.add_pointwise(unpacks, Stream(stream))
 
 
-def add_jobs(program: Program, jobs: Sequence[Job], limit: int) -> int:
-    """Returns how many lanes were used. Scratch passes `limit` only if one matrix alone does."""
+def add_jobs(
+    program: Program, jobs: Sequence[Job], limit: int, epilogue: Epilogue | None = None, crowded: bool = False
+) -> int:
+    """Returns how many streams were used. Scratch passes `limit` only if one matrix alone does.
+
+    If `crowded`, the caller runs other programs beside this one, which then takes one stream.
+    """
     kinds: dict[tuple[Schedule, int], list[Job]] = {}
     for job in sorted(jobs, key=lambda job: job.stack):
         kinds.setdefault((job.schedule, min(job.padded)), []).append(job)
-    for lanes in range(_LANES, 0, -1):
-        buckets = [bucket for kind in kinds.values() for bucket in _fill(kind, max(1, limit // lanes), lanes)]
-        if all(bucket.size <= limit // lanes for bucket in buckets):
+    for streams in range(1 if crowded else _STREAMS, 0, -1):
+        buckets = [bucket for kind in kinds.values() for bucket in _fill(kind, max(1, limit // streams), streams)]
+        if all(bucket.size <= limit // streams for bucket in buckets):
             break
-    queues: list[list[Bucket]] = [[] for _ in range(lanes)]
+    queues: list[list[Bucket]] = [[] for _ in range(streams)]
     for bucket in sorted(buckets, key=lambda bucket: -bucket.cost):
         min(queues, key=lambda queue: sum(bucket.cost for bucket in queue)).append(bucket)
-    for lane, queue in enumerate(queues):
-        offset = program.reserve(max((bucket.size for bucket in queue), default=0))
-        for bucket in queue:
-            bucket.add_to(program, offset, lane, alone=len(buckets) == 1)
-    return lanes
+    offsets = [program.reserve(max((bucket.size for bucket in queue), default=0)) for queue in queues]
+    for turn in zip_longest(*queues):  # in turns, so that no stream waits while the host feeds another
+        for stream, bucket in enumerate(turn):
+            if bucket:
+                bucket.add_to(program, offsets[stream], stream, len(buckets) == 1 and not crowded, epilogue)
+    return streams
 
 
-def _fill(jobs: Sequence[Job], limit: int, lanes: int) -> list[Bucket]:
+def _fill(jobs: Sequence[Job], limit: int, streams: int) -> list[Bucket]:
     """The fewest buckets of about equal size that fit."""
     matrices = sum(job.count for job in jobs)
     parts = max(1, 4 * sum(job.count * job.weight for job in jobs) // limit)
     while True:
         if parts > 1:
-            parts = -(-parts // lanes) * lanes
+            parts = -(-parts // streams) * streams
         buckets = [Bucket(part) for part in _divide(jobs, parts)]
         if all(bucket.size <= limit or bucket.polar.batch == 1 for bucket in buckets):
             return buckets
