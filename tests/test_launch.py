@@ -2,6 +2,8 @@
 
 import gc
 import os
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -262,3 +264,24 @@ def test_two_devices_take_the_same_step_whichever_is_current(target):
     moved = [{path: x.to("cuda:1") for path, x in tree.items()} for tree in (start, *gradients)]
     torch.testing.assert_close(train(moved[0], moved[1:]), train(start, gradients), check_device=False)
     assert torch.cuda.current_device() == 0
+
+
+AFTER_MAIN = """
+import threading, torch, dmuon_fx as fx
+
+def train():
+    threading.main_thread().join()
+    params, tx = {"w": torch.zeros(256, 384, device="cuda")}, fx.muon(0.1)
+    tx.step_({"w": torch.randn(256, 384, device="cuda")}, tx.init(params), params)
+    print(fx.backend().split(":")[0], bool(params["w"].any()))
+
+threading.Thread(target=train).start()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_kernels_load_in_a_thread_that_outlives_the_main_one(kernels):
+    environment = os.environ | {"DMUON_FX_BACKEND": kernels.name}
+    output = subprocess.check_output([sys.executable, "-c", AFTER_MAIN], env=environment, text=True)
+    assert output.split() == [kernels.name, "True"]
