@@ -60,7 +60,7 @@ def test_a_new_lr_each_step_compiles_nothing_and_holds_no_more_memory(target, mo
 def test_the_profiler_shows_the_forced_backends_kernels(target):
     tx, params = recipe(), model()
     grads, state = random_like(params), tx.init(params)
-    ours = {"elementwise_pass", "squared_norms", "triton_product", "HopperSyrk"}
+    ours = {"elementwise_pass", "triton_syrk", "HopperSyrk"}
     for call in (tx.update, tx.step_):
         call(grads, state, params)
         with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
@@ -70,7 +70,7 @@ def test_the_profiler_shows_the_forced_backends_kernels(target):
         seen = {kernel for kernel in ours if any(kernel in name for name in names)}
         assert names
         if target.backend == "cute":
-            assert seen >= ours - {"triton_product"}
+            assert seen >= ours - {"triton_syrk"}
         else:
             assert seen == (ours - {"HopperSyrk"} if target.backend == "triton" else set())
 

@@ -53,8 +53,8 @@ class _Queue:
         with torch.inference_mode(False):  # or a later step outside that mode could not write these
             self.table = torch.empty(entries + (numbers + 1) // 2, dtype=torch.int64, device=device)
             self.arena = torch.empty(scratch, dtype=torch.uint8, device=device) if scratch <= _KEPT_BYTES else None
-            self.floats = self.table[entries:].view(torch.float32)[:numbers]
-            self.float_cells = self.floats.view(torch.int32).unbind()
+            self.float_cells = self.table[entries:].view(torch.int32)[:numbers].unbind()
+        self.first_float = self.table.data_ptr() + 8 * entries
         self.launcher = launcher
         # What the table was last written for, with the floats by their bits.
         self.pointers = b""
@@ -136,8 +136,7 @@ class Program:
             name = queue_of(device)
             queue = self._queue = self._queues.get(name) or self._new_queue(name)
             arena = self._arena_for(queue, arena)
-            first = queue.floats.data_ptr()
-            own = [first + 4 * i if isinstance(x, float) else x.data_ptr() for i, x in enumerate(numbers)]
+            own = [queue.first_float + 4 * i if isinstance(x, float) else x.data_ptr() for i, x in enumerate(numbers)]
             operands = [addresses_of(pools[pool], used) for pool, used in recipe.pools]
             pointers = b"".join([array("q", [0, arena.data_ptr(), *own]), *operands])
             floats = array("f", [x if isinstance(x, float) else 0.0 for x in numbers])
@@ -149,10 +148,6 @@ class Program:
                 ready()
             launch(arena)
         return arena
-
-    def floats(self) -> Tensor:
-        """For a launch: the numbers that were given as floats."""
-        return self._queue.floats
 
     @cached_property
     def _recipe(self) -> _Recipe:
