@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_leaves
 
 from ..kernels.pointwise.formula import Formula, Op, Value
 from ..modes import TrialMode
-from ..modes import in_plain_torch as in_plain_torch
 from .stages import LeafView
 from .tree import Leaf
 from .user_functions import ask
@@ -37,10 +36,7 @@ _WRITES = "Return new tensors instead."
 
 @dataclass(frozen=True)
 class Trace:
-    """A rule's formula. Inputs: update, param, count, row_scale, state.<slot>, hyper.<name>.
-
-    Outputs: update, state.<slot>.
-    """
+    """A rule's formula, whose inputs are `update`, `param`, `count` and those that `trace` was given."""
 
     formula: Formula
     reads_shape: bool
@@ -61,9 +57,7 @@ def trace(
             name: torch.full(size if sliced else (), value, dtype=leaf.work_dtype, device="cpu")
             for name, sliced in {"update": True, "param": True, "count": False, **inputs}.items()
         }
-        view: Any = _WatchedView(
-            LeafView(tensors["param"], tensors["count"], leaf.shape, leaf.dtype, matrix_shape, tensors.get("row_scale"))
-        )
+        view: Any = _WatchedView(LeafView(tensors["param"], tensors["count"], leaf.shape, leaf.dtype, matrix_shape))
         recorder = _Recorder(tensors, where)
         try:
             with recorder, _PythonReads(recorder, leaf.device):

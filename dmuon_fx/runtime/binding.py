@@ -14,7 +14,6 @@ from torch import Tensor
 from ..cache import LruCache
 from ..modes import in_plain_torch
 from ..plan.plan import Call, Plan
-from ..plan.planner import with_replicas
 from ..plan.stages import Elementwise, Node
 from ..plan.tree import Leaf, leaf_paths
 from ..selection import Selection
@@ -63,15 +62,13 @@ class Binding:
         if prepared := self._by_local_forms.find(Signature(local)):
             return prepared
         forms = [None if x is None else form_of(x) for x in local]
-        required = [] if _RUNTIME_PRESENCE else [i for i, x in enumerate(forms) if x]
-        for leaf in self.plan.active if _RUNTIME_PRESENCE else ():
+        for leaf in self.plan.active:
             given = self.prepared.forms[leaf.index]
             fits = given and given.shape == leaf.local_shape
             forms[leaf.index] = forms[leaf.index] or (Form(*given[:4]) if given and fits else _dense(leaf))
-        return self._by_local_forms.add(GradientSignature(local, forms, required), Prepared(forms))
+        return self._by_local_forms.add(GradientSignature(local, forms), Prepared(forms))
 
 
-_RUNTIME_PRESENCE = False  # until the backends take None for an active leaf
 _bindings: LruCache[Binding] = LruCache(32)
 
 
@@ -97,7 +94,7 @@ def _bind(
     grad_at = dict(zip(paths, match("grads", leaf_paths(grads[1]), grads[0], paths, like), strict=True))
     shapes: StateShapes = frozenset(zip(state[1].paths(), (getattr(x, "shape", None) for x in state[0]), strict=True))
     forms = [None if x is None else form_of(x) for x in grads[0]]
-    if _RUNTIME_PRESENCE and not params and len(leaves) < len(paths):
+    if not params and len(leaves) < len(paths):
         leaves = _with_known_leaves(leaves, paths, [x.leaves for x in plans_of(nodes, tree) if x.state == shapes])
     place = {path: i for i, path in enumerate(paths)}
     grad_of, param_of = [grad_at[leaf.path] for leaf in leaves], [place[leaf.path] for leaf in leaves]
@@ -106,8 +103,6 @@ def _bind(
     # Every rank needs the same plan, and only a frozen parameter is known to lack a gradient on all of them.
     frozen = {i for i, x in enumerate(tensors) if params and isinstance(x, torch.nn.Parameter) and not x.requires_grad}
     absent = {i for i in frozen if forms[grad_of[i]] is None}
-    if not (_RUNTIME_PRESENCE or any(leaf.layout for leaf in with_replicas(nodes, leaves))):
-        absent = {i for i, at in enumerate(grad_of) if forms[at] is None}
     cached = plan_for_step(nodes, leaves, tree, absent, shapes)
     plan, required = cached.plan, [grad_of[i] for i in frozen - absent]
     unseen = set(paths) - {leaf.path for leaf in leaves} if not params else set()
@@ -122,8 +117,7 @@ def _bind(
         check_placements(plan, slots, tensors)
 
     usual = {leaf.dtype: form for leaf, i in zip(leaves, grad_of, strict=True) if (form := forms[i])}
-    required = required if _RUNTIME_PRESENCE else [i for i in grad_of if forms[i]]
-    for leaf in plan.active if _RUNTIME_PRESENCE else ():
+    for leaf in plan.active:
         i = grad_of[leaf.index]
         known = earlier[i] if earlier else None
         if known and not params and (known.shape, known.dtype, known.device) != (leaf.shape, leaf.dtype, leaf.device):

@@ -84,7 +84,7 @@ def run_flat(
         prepared = binding.prepared_for(step.updates)
     if overwrite:
         overwrite.protect(step.updates if written == "params" else step.params or [])
-    step.gradient_forms = prepared.gradient_forms  # type: ignore[attr-defined]
+    step.gradient_forms = prepared.gradient_forms
     if is_capturing(binding.plan.device):
         keep_for_replay(binding.plan, prepared.programs)
     try:

@@ -13,6 +13,7 @@ from ..plan.plan import Plan
 from ..plan.stages import Node, Stage, flat_stages
 from ..plan.state import State, initial_state
 from ..plan.tree import PyTree, flatten, leaf_paths
+from ..sharding.dtensor import unwrap
 from ..sharding.shards import check_ranks_are_named
 from . import call
 from .checks import check_untied, describe
@@ -73,4 +74,4 @@ class Transform:
 
     def explain(self, params: PyTree) -> str:
         """How a step on `params` will run: routing, matrices, passes, kernels and collectives."""
-        return explain(self.stages, self.plan(params))
+        return explain(self.stages, self.plan(params), unwrap([p for p in flatten(params)[0] if p is not None]))
