@@ -119,6 +119,8 @@ def test_a_group_of_one_branch_has_the_lr_and_name_that_it_is_given():
 
 @pytest.mark.parametrize("given_to", ["group", "chain"])
 def test_a_scheduler_cuts_a_shared_tensor_lr_once_and_its_owner_still_sets_it(target, given_to):
+    if torch.__version__ < "2.9":
+        pytest.skip("its ReduceLROnPlateau replaces a tensor with a float")
     lr, model = torch.tensor(2**-5, device=target.device), Net().to(target.device)
     opt = one_group(model, recipe(), lr=lr) if given_to == "group" else fx.Optimizer(model, recipe(lr))
     hand = ByHand(model, recipe())
@@ -161,9 +163,47 @@ def test_a_state_dict_of_other_groups_is_refused():
             target.load_state_dict(source.state_dict())
 
 
+def squares(update, leaf):
+    return {"squares": update * update}
+
+
+def to_length(sums, state, lr):
+    return {"scale": -lr / sums.root("squares")}, state
+
+
+def running_sum(batch, state, lr):
+    return -lr * (total := state["total"] + batch), {"total": total}
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        lambda lr, **views: fx.reduction(squares, to_length, over="matrix", lr=lr, **views),
+        lambda lr, **views: fx.matrixwise(
+            running_sum, state=lambda *shape: {"total": torch.zeros(shape)}, lr=lr, **views
+        ),
+    ],
+    ids=["reduction", "matrixwise"],
+)
+def test_a_scheduler_drives_the_lr_of_any_kind_of_stage_in_each_group(stage):
+    model, views = Net(), {"up.*": fx.RowBlocks(8, 8)}
+    model.up.bias = model.down.bias = None
+    named = dict(model.named_parameters())
+    groups = [{"params": {"up.weight": named.pop("up.weight")}}, {"params": named}]
+    opt = fx.Optimizer(groups, stage(0.5, matrices=views))
+    lr_scheduler.LambdaLR(opt, [lambda step: 0.5, lambda step: 0.25])
+    apart = {"up": stage(0.25, matrices=views), "rest": stage(0.125)}
+    assert_steps_as(model, opt, fx.partition(apart, lambda path, leaf: "up" if "up" in path else "rest"))
+
+
+def test_an_lr_is_refused_where_no_stage_has_one():
+    with pytest.raises(ValueError, match="sets 'lr'"):
+        one_group(Net(), fx.momentum(), lr=0.1)
+
+
 def test_a_stage_over_several_leaves_takes_its_lr_from_groups_that_agree():
     def normalized(lr):
-        return fx.normwise(lambda norms, lr: -lr / norms, segments="all", lr=lr)
+        return fx.reduction(squares, to_length, segments="all", lr=lr)
 
     named = list((model := Net()).named_parameters())
     opt = fx.Optimizer([{"params": named[:3]}, {"params": named[3:]}], normalized(0.5))
@@ -217,5 +257,5 @@ def test_a_state_that_was_routed_by_name_goes_on_so_where_the_module_is_given():
 
 def test_explain_shows_the_groups_and_the_routing():
     text = fx.Optimizer(Net(), recipe(adamw_lr=0.5)).explain()
-    assert "  4 parameters: lr=0.5" in text
+    assert "  adamw (4 parameters): betas=(0.9, 0.999), capturable=False, eps=1e-08, lr=0.5" in text
     assert "up.weight: (16, 8) float32, as 1 of 16 × 8" in text

@@ -249,6 +249,18 @@ def test_state_that_belongs_to_no_parameter_outlives_every_entry_and_a_flattened
     torch.testing.assert_close(other_opt.chain_state["from_functions"], before, rtol=0, atol=0)
 
 
+def test_a_list_with_an_item_for_each_parameter_lies_in_their_entries():
+    def update(updates, state, params):
+        return updates, [total + updates[name] for total, name in zip(state, sorted(updates), strict=True)]
+
+    totals = fx.from_functions(lambda params: [torch.zeros_like(params[name]) for name in sorted(params)], update)
+    (model, opt), (_, other) = twins(totals)
+    train(model, opt, [0])
+    del opt.state[model.up.weight]
+    other.load_state_dict(opt.state_dict())
+    assert [bool(x.any()) for x in other.chain_state["from_functions"]["state"].values()] == [True] * 5 + [False]
+
+
 def test_state_that_a_trainer_casts_is_brought_back_to_its_dtype():
     (model, opt), (plain, plain_opt) = twins()
     train(model, opt, [0])

@@ -22,6 +22,8 @@ from .store import Store, is_large, trainable
 
 Params = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor] | nn.Module | Iterable[Tensor] | Iterable[Group]
 
+_NOT_ENTRIES = {"params", "param_names", "name", CHAIN}
+
 
 class Optimizer(torch.optim.Optimizer):
     """`tx.step_` as a `torch.optim.Optimizer`: `fx.Optimizer(model, tx)`.
@@ -40,9 +42,9 @@ class Optimizer(torch.optim.Optimizer):
         whole = isinstance(params, nn.Module | Mapping | Tensor)
         super().__init__([{"params": params}] if whole else params, {})  # type: ignore[arg-type]
         # OneCycleLR looks here to choose what it cycles.
-        self.defaults = {key: value for group in self.param_groups[::-1] for key, value in group.items()}
-        for key in ("params", "param_names", "name", CHAIN, *["betas"] * ("momentum" in self.defaults)):
-            self.defaults.pop(key, None)
+        self.defaults = {key: x[key] for x in self.param_groups[::-1] for key in x if key not in _NOT_ENTRIES}
+        if "momentum" in self.defaults:
+            self.defaults.pop("betas", None)
         self._store.tx.plan(trainable(named_params(self.param_groups), {}))  # refuses bad input now
 
     @property
@@ -63,8 +65,8 @@ class Optimizer(torch.optim.Optimizer):
         """The param groups, and `tx.explain` for the chain as it runs with them."""
         lines = ["param groups:"]
         for group in self.param_groups:
-            shown = (f"{key}={value}" for key, value in group.items() if key not in ("params", "param_names", CHAIN))
-            lines.append(f"  {len(group['params'])} parameters: {', '.join(shown)}")
+            shown = (f"{key}={group[key]}" for key in sorted(group.keys() - _NOT_ENTRIES))
+            lines.append(f"  {group.get('name') or 'all'} ({len(group['params'])} parameters): {', '.join(shown)}")
         if self._store.tx is not self._setup.chains.get("module", self._setup.chains["names"]):
             lines.append("routed as the loaded state was; fx.import_state() moves a run to today's routing")
         named = named_params(self.param_groups)

@@ -75,7 +75,7 @@ class GroupedChain:
             passing = [i for i, own in enumerate(routes) if any(position in route.positions for route in own)]
             if not any((name, position) in reads[i] for i in passing for name in stage.hyper_names):
                 return stage
-            if len(passing) == 1 or getattr(stage, "couples_leaves", hasattr(stage, "segments")):
+            if len(passing) == 1 or stage.couples_leaves:
                 return copy_for(passing, position, stage)
             copies = tuple((str(i), (copy_for([i], position, stage),)) for i in passing)
             return Partition(copies, lambda path, leaf: label_of[path])

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..plan.hyper import Hyper
 from ..plan.labels import Route, route_leaves
-from ..plan.stages import Elementwise, Matrixwise
+from ..plan.stages import Elementwise, Freeze, Matrixwise
 from ..plan.tree import Leaf, flatten, leaf_paths
 from ..runtime.transform import Transform
 from ..transforms.muon import muon
@@ -76,7 +76,8 @@ def default_entries(tx: Transform, route: Route) -> Group:
         entries |= {"lr": 1.0, "lr_factor": 1.0}
     if "beta1" in entries and "beta2" in entries:
         entries["betas"] = (entries.pop("beta1"), entries.pop("beta2"))
-    return {"lr": 0.0, **entries}  # schedulers want one in every group, a frozen one too
+    is_frozen = any(isinstance(tx.stages[position], Freeze) for position in route.positions)
+    return {"lr": 0.0, **entries} if is_frozen else entries  # schedulers want one in every group
 
 
 def settable(tx: Transform, route: Route) -> set[str]:

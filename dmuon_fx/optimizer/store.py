@@ -164,7 +164,10 @@ class Layout:
         self.entries: dict[str, Entry] = {name: {} for name, param in tree.items() if param is not None}
         self.shared: Entry = {}
         name_of = {path: name for name, path in paths_of(named).items() if name in self.entries}
-        self.places = places_in(self.state_tree, name_of)
+        # The plan also knows who owns state whose keys do not say, such as a list with an item for each leaf.
+        plan = self.chain.tx.plan(tree)
+        owners = {".".join(x.key): name_of[plan.leaves[x.leaf].path] for x in plan.slots if x.leaf is not None}
+        self.places = [x._replace(owner=x.owner or owners.get(x.key)) for x in places_in(self.state_tree, name_of)]
         self.holders = [self.shared if place.owner is None else self.entries[place.owner] for place in self.places]
         self._fields = [place.field for place in self.places]
         for holder, field, value in zip(self.holders, self._fields, state, strict=True):
