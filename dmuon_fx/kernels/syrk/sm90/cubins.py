@@ -77,7 +77,9 @@ def _digest(data: bytes) -> str:
 def _compile_in_child(source: Source) -> bytes:
     path = [*map(str, sys.path), str(_HERE.parent)]
     program = f"import sys; sys.path[:] = {path!r}; from {_HERE.name}.cubins import Source, main; main({source!r})"
-    child = subprocess.run([sys.executable, "-c", program], stdin=subprocess.DEVNULL, capture_output=True)
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}  # or the DSL would initialize the driver for every GPU
+    command = [sys.executable, "-c", program]
+    child = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
     if child.returncode:
         reason = child.stderr.decode(errors="replace")[-2000:].strip() or f"exit status {child.returncode}"
         raise RuntimeError(f"CuTe DSL could not compile {source.name}: {reason}")
