@@ -12,8 +12,8 @@ from ..polar import HALLEY
 
 # A wide and a tall matrix that are large enough to take every variant of the product, and one that takes small tiles.
 _SHAPES = ((656, 768), (768, 656), (24, 256))
-# The relative error allowed to each matrix, and the largest singular value, as docs/method.md gives them.
-_TOLERANCES = {"random": 0.02, "spiked": 0.2}
+# The relative error allowed to each matrix, which is several times the H100's, and the documented singular value.
+_TOLERANCES = {"random": 0.02, "spiked": 0.05}
 _LARGEST_SINGULAR_VALUE = 1.2
 
 

@@ -16,8 +16,8 @@ from ...polar import Schedule, polar
 SHORTEST_SIDE = 641
 # Tensor cores truncate as they accumulate, so a sum that will be inverted is rounded after this many terms.
 _FLUSH = 256
-# A vendor's batched Cholesky takes about as long for one matrix as its plain one takes for this many.
-_FEW = 3
+# The vendor's batched Cholesky is slower than a loop until there is a matrix for about this many rows.
+_ROWS_FOR_A_BATCH = 200
 # Triangles up to this side go to the vendor's solver, and products from this side on are split into hi and lo parts.
 _SOLVED_WHOLE = 128
 _SPLIT_FROM = 512
@@ -61,7 +61,7 @@ class HalfProducts:
 
     def inverse(self, a: Tensor) -> Tensor:
         # The solver wants columns, and the transpose of a symmetric matrix is free.
-        groups = a.mT.split(1) if len(a) <= _FEW else [a.mT]
+        groups = a.mT.split(1) if len(a) * _ROWS_FOR_A_BATCH < a.shape[-1] else [a.mT]
         factors = [torch.linalg.cholesky_ex(group).L for group in groups]
         w = _rounded(self._inverted(factors[0] if len(factors) == 1 else torch.cat(factors)))
         return _rounded(_product(w.mT, w))

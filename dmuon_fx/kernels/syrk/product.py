@@ -124,8 +124,6 @@ class Product:
         named = (self.a, self.b, self.out, self.a_low, self.b_low, self.out_low)
         return [*filter(None, named), *(addend for _, addend in self.addends)]
 
-    planes = operands  # old name
-
     @property
     def flushes(self) -> bool:
         return 0 < self.flush_every < int((self.tiles[:, 3] - self.tiles[:, 2]).max())
@@ -155,8 +153,6 @@ class BlockFactor:
     def operands(self) -> list[MatrixBatch]:
         return [self.high, self.low, self.out, self.out_low]
 
-    planes = operands  # old name
-
 
 @dataclass(frozen=True)
 class SplitKSum:
@@ -171,13 +167,6 @@ class SplitKSum:
     @property
     def operands(self) -> list[MatrixBatch]:
         return [*filter(None, (self.parts, self.parts_low, self.out, self.out_low))]
-
-    planes = operands  # old name
-
-
-Plane = MatrixBatch  # old name
-Matrices = MatrixBatch  # old name
-Total = SplitKSum  # old name
 
 
 class Kernels(Hashable, Protocol):
@@ -194,5 +183,3 @@ class Kernels(Hashable, Protocol):
     def block_factor(self, factor: BlockFactor) -> Launch: ...
 
     def split_k_sum(self, step: SplitKSum) -> Launch: ...
-
-    def total(self, step: SplitKSum) -> Launch: ...  # old name

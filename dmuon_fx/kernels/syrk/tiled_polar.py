@@ -41,8 +41,6 @@ class Stacks:
     factors: Region | None = None
     """If set, each matrix stands for itself times its float32 here."""
 
-    planes = property(lambda self: self.matrices)  # old name
-
 
 @dataclass(frozen=True)
 class Square:

@@ -134,8 +134,6 @@ class TritonKernels:
 
         return launch
 
-    total = split_k_sum  # old name
-
 
 def _descriptor(arena: Tensor, x: MatrixBatch, rows: int, cols: int) -> TensorDescriptor:
     """For tiles of this size in any matrix that is shaped and transposed as `x` is."""
