@@ -19,6 +19,7 @@ LEAVES = {
     "heads": ((12, 6), fx.Rearrange("(h d) i -> h d i", h=3), lambda x: [x.unflatten(0, (3, 4))]),
     "input_heads": ((6, 12), fx.Rearrange("o (h d) -> h o d", h=3), lambda x: [x.unflatten(1, (3, 4)).transpose(0, 1)]),
     "transposed": ((5, 8), fx.Rearrange("i o -> o i"), lambda x: [x.T]),
+    "transposed_experts": ((2, 4, 6), fx.Rearrange("e i o -> e o i"), lambda x: [x.mT]),
     "interleaved": (
         (12, 5),
         fx.Rearrange("(h two d) i -> two (h d) i", h=2, two=2),

@@ -192,3 +192,19 @@ def test_a_large_step_with_both_row_stages_matches_torch_on_every_replay_and_nev
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert max(oracle.error(params[path] - before[path], expected[path]) for path in shapes) < 2e-2
+
+
+@pytest.mark.interpreter
+def test_by_the_long_side_wide_matrices_go_by_columns(target):
+    shapes = {"wide": (4, 12), "tall": (12, 4), "experts": (2, 4, 8)}
+    tx = fx.chain(fx.newton_schulz(schedule=fx.JORDAN), fx.normalize_rows(0.5, long_side=True))
+    state, steps = tx.init(randn(shapes, target.device)), {path: oracle.normalize_rows(0.5) for path in shapes}
+    for _ in range(2):
+        grads = randn(shapes, target.device)
+        updates, state = tx.update(grads, state)
+        for path, grad in grads.items():
+            turn = (lambda x: x) if path == "tall" else (lambda x: x.mT)
+            assert (
+                oracle.error(turn(updates[path]), steps[path](turn(oracle.polar(grad, fx.JORDAN)))) < target.tolerance
+            )
+    assert state["normalize_rows"]["v"]["experts"].shape == (16,)

@@ -10,7 +10,12 @@ from ..plan.plan import Fusion, MatrixwiseUse
 from .step import Step, cast
 
 
-def batch_limit(fusion: Fusion, limit: int) -> int:
+def use_of(fusion: Fusion) -> MatrixwiseUse:
+    assert fusion.matrix
+    return fusion.matrix
+
+
+def _most_elements(fusion: Fusion, limit: int) -> int:
     """How many elements a batch may have, by about how many copies of it the function keeps alive."""
     assert fusion.matrix
     copies = (
@@ -28,40 +33,53 @@ def stackable(fusions: Sequence[Fusion], limit: int) -> Iterator[list[Fusion]]:
         assert x.matrix
         alike.setdefault((x.matrix.position, x.matrix.blocks, x.leaf.work_dtype, x.leaf.device), []).append(x)
     for group in alike.values():
-        size = max(1, batch_limit(group[0], limit) // group[0].leaf.local_shape.numel())
+        size = max(1, _most_elements(group[0], limit) // group[0].leaf.local_shape.numel())
         yield from (group[i : i + size] for i in range(0, len(group), size))
 
 
-def map_matrices(
-    step: Step,
-    blocks: Sequence[tuple[Fusion, Block]],
-    values_of: Callable[[int], Tensor],
-    limit: int,
-    scratch: bool = False,
-) -> Iterator[tuple[int, Tensor]]:
-    """Each block's place in `blocks` and its result. If the values are `scratch`, the function may write into them."""
-    alike: dict[tuple[object, ...], list[tuple[int, MatrixwiseUse, Block]]] = {}
+def batches_of(blocks: Sequence[tuple[Fusion, Block]], limit: int) -> Iterator[list[int]]:
+    """The places in `blocks` of like ones, as many at a time as fit `limit` bytes."""
+    alike: dict[tuple[object, ...], list[int]] = {}
     for i, (fusion, block) in enumerate(blocks):
-        assert fusion.matrix
-        kind = (fusion.matrix.position, block.count, block.rows, block.cols, fusion.leaf.work_dtype, fusion.leaf.device)
-        alike.setdefault(kind, []).append((i, fusion.matrix, block))
-    for group in alike.values():
-        first, like = blocks[group[0][0]]
-        size = max(1, batch_limit(first, limit) // (like.count * like.rows * like.cols))
-        for bucket in (group[i : i + size] for i in range(0, len(group), size)):
-            parts = [use.view.read(values_of(i), block) for i, use, block in bucket]
-            batch = _joined(parts, may_alias=scratch or bool(bucket[0][1].stage.schedule), adjacent=scratch)
-            del parts
-            output = _call(step, [(use, block) for _, use, block in bucket], batch, first.leaf.path)
-            outputs = output.split(like.count) if len(bucket) > 1 else [output]
-            for (i, use, block), matrices in zip(bucket, outputs, strict=True):
-                yield i, use.view.write(matrices, torch.Size((block.stop - block.start, *blocks[i][0].leaf.shape[1:])))
+        kind = (
+            use_of(fusion).position,
+            block.count,
+            block.rows,
+            block.cols,
+            fusion.leaf.work_dtype,
+            fusion.leaf.device,
+        )
+        alike.setdefault(kind, []).append(i)
+    for places in alike.values():
+        fusion, like = blocks[places[0]]
+        size = max(1, _most_elements(fusion, limit) // (like.count * like.rows * like.cols))
+        yield from (places[i : i + size] for i in range(0, len(places), size))
 
 
-def _call(step: Step, blocks: Sequence[tuple[MatrixwiseUse, Block]], batch: Tensor, path: str) -> Tensor:
-    use = blocks[0][0]
+def map_matrices(
+    step: Step, blocks: Sequence[tuple[Fusion, Block]], values_of: Callable[[int], Tensor], limit: int
+) -> Iterator[tuple[int, Tensor]]:
+    """Each block's place in `blocks`, and its result."""
+    for places in batches_of(blocks, limit):
+        own = [blocks[i] for i in places]
+        parts = [use_of(fusion).view.read(values_of(i), block) for i, (fusion, block) in zip(places, own, strict=True)]
+        # A user's function gets a copy, which it may write into.
+        batch = parts[0] if len(parts) == 1 and use_of(own[0][0]).stage.schedule else torch.cat(parts)
+        del parts
+        output = call_function(step, own, batch)
+        for i, (fusion, block), matrices in zip(
+            places, own, output.chunk(len(own)) if own[1:] else [output], strict=True
+        ):
+            yield i, use_of(fusion).view.write(matrices, torch.Size((block.stop - block.start, *fusion.leaf.shape[1:])))
+
+
+def call_function(step: Step, blocks: Sequence[tuple[Fusion, Block]], batch: Tensor) -> Tensor:
+    """On a batch of these blocks' matrices. It stores their state."""
+    use, path = use_of(blocks[0][0]), blocks[0][0].leaf.path
     places = {
-        name: [(own.slots[block.number][name], slice(block.first, block.first + block.count)) for own, block in blocks]
+        name: [
+            (use_of(x).slots[block.number][name], slice(block.first, block.first + block.count)) for x, block in blocks
+        ]
         for name in (use.slots[0] if use.slots else ())
     }
     state = {name: torch.cat([step.state[slot][rows] for slot, rows in own]) for name, own in places.items()}
@@ -71,14 +89,3 @@ def _call(step: Step, blocks: Sequence[tuple[MatrixwiseUse, Block]], batch: Tens
         for (slot, rows), value in zip(own, new[name].chunk(len(own)), strict=True):
             step.store(slot, value, rows=rows)
     return cast(output, batch.dtype)
-
-
-def _joined(parts: list[Tensor], may_alias: bool, adjacent: bool) -> Tensor:
-    first = parts[0]
-    if may_alias and len(parts) == 1:
-        return first
-    if adjacent and all(
-        x.is_contiguous() and x.data_ptr() == first.data_ptr() + i * x.nbytes for i, x in enumerate(parts)
-    ):
-        return first.as_strided((len(parts) * len(first), *first.shape[1:]), (first[0].numel(), first.shape[2], 1))
-    return torch.cat(parts)

@@ -156,8 +156,16 @@ class Rearrange(MatrixView):
         if len(result) < 2:
             raise ValueError(f"the result {tuple(result)} has fewer than two dimensions")
         count = math.prod(result[:-2])
-        parts = math.gcd(count, shape[0]) if self.keeps_order(shape) else 1
+        parts = (
+            math.gcd(count, shape[0]) if self.keeps_order(shape) else shape[0] if self._is_stack(shape, result) else 1
+        )
         return [Block(0, shape[0], count, result[-2], result[-1], parts)]
+
+    def _is_stack(self, shape: torch.Size, result: torch.Size) -> bool:
+        """Whether the first dimension only counts matrices, so that the pattern also reads any part of the stack."""
+        source, target = (side.split()[0] for side in self.pattern.split("->"))
+        is_free = source == target and "(" not in source and source not in dict(self.sizes)
+        return is_free and len(result) > 2 and result[0] == shape[0] and (source != "..." or len(shape) > 2)
 
     def keeps_order(self, shape: torch.Size) -> bool:
         return self._ungrouped(torch.empty(shape, device="meta")).is_contiguous()

@@ -95,6 +95,18 @@ def _trace(stage: Elementwise, leaf: Leaf, matrix_shape: tuple[int, int] | None)
     return trace(rule, sliced, leaf, matrix_shape, where, form)
 
 
+_LINES = ("row", "column", "long side")
+
+# Stands in a trace for a sum over each matrix, which a kernel takes over its block.
+torch.library.define("dmuon_fx::matrix_total", "(Tensor values) -> Tensor", tags=(torch.Tag.pointwise,))
+torch.library.impl("dmuon_fx::matrix_total", "default", torch.clone)
+
+
+class _TracedSums(Sums):
+    def matrix_total(self, values: Tensor) -> Tensor:
+        return torch.ops.dmuon_fx.matrix_total(values)
+
+
 def trace_rule(stage: Reduction, terms: Sequence[str], names: Sequence[str]) -> Formula:
     """In float64. Its inputs are sums.<term>, size, state.<field> and hyper.<name>.
 
@@ -102,7 +114,9 @@ def trace_rule(stage: Reduction, terms: Sequence[str], names: Sequence[str]) -> 
     """
 
     def rule(inputs: Tensors, view: LeafView) -> dict[str, Tensor]:
-        sums = Sums({name: inputs[f"sums.{name}"] for name in terms}, inputs["size"], names)
+        sums = (_TracedSums if stage.over in _LINES else Sums)(
+            {name: inputs[f"sums.{name}"] for name in terms}, inputs["size"], names
+        )
         state = {name: inputs[f"state.{name}"] for name in stage.state}
         keywords = {name: inputs[f"hyper.{name}"] for name in stage.hyper_names}
         coefficients, new = stage.rule(sums, state, **keywords)

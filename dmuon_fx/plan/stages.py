@@ -43,7 +43,6 @@ class LeafView:
     """The parameter's own dtype."""
     matrix_shape: tuple[int, int] | None = None
     """Rows and columns of the matrix that the slice belongs to, for a stage that takes `matrices`."""
-    row_scale: None = None
 
 
 class Sums(dict[str, Tensor]):
@@ -58,6 +57,10 @@ class Sums(dict[str, Tensor]):
         self.examples: Mapping[str, str] = {}
         """In the trial call that `init` makes, a leaf's path for each label, so that an error can name it."""
         self._differentiated = differentiated
+
+    def matrix_total(self, values: Tensor) -> Tensor:
+        """For sums over rows or columns, the total of `values` over each matrix. A traced rule may call it too."""
+        return values.sum(-1, keepdim=True)
 
     def root(self, name: str) -> Tensor:
         """The square root of a term's sums, with a derivative of zero at zero."""

@@ -183,7 +183,7 @@ class _ByRows:
 
 
 def _wrapped(keywords: Mapping[str, Hyper]) -> dict[str, Any]:
-    """A wrapped rule's keywords may have the names of `reduction`'s own."""
+    """A wrapped rule's keywords may have the names of `reduction`'s own, and its `lr` is not the step's."""
     return {f"rule.{key}": check_hyper(key, value) for key, value in keywords.items()}
 
 

@@ -1,71 +1,79 @@
-"""A user's matrixwise function between two fused passes: one writes its batch, and one takes its result on."""
+"""A user's matrixwise function between two fused passes: one writes each batch, and one takes its result on."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ...kernels.launch import LAST
 from ...kernels.pointwise.kernel import Pointwise
 from ...kernels.syrk.product import Kernels
 from ...plan.matrices import Block
 from ...plan.plan import Fusion
-from ..eligibility import is_dense
 from ..lowering import Lowering
-from ..matrixwise import map_matrices, stackable
-from ..operands import BUFFER, StepProgram
-from ..outputs import Order
+from ..matrixwise import batches_of, call_function, map_matrices, use_of
+from ..operands import BUFFER, StepProgram, deliver
+from ..outputs import Order, Outputs
 from ..step import Step
 
 
-class _Piece(NamedTuple):
-    """A block in the buffer, where it lies in its leaf's memory order."""
+class _Batch(NamedTuple):
+    """Like blocks, which lie one after another in a buffer, each in its leaf's memory order."""
 
-    fusion: Fusion
-    block: Block
-    order: Order
-    shape: torch.Size
-    strides: tuple[int, ...]
+    blocks: list[tuple[Fusion, Block]]
+    forms: list[Tensor] | None
+    """Each one's shape and strides, or None if the buffer is the batch as it lies."""
+    pack: StepProgram
+    unpack: StepProgram
 
 
 class FunctionPrograms:
     def __init__(self, kernels: Kernels, step: Step, fusions: Sequence[tuple[Fusion, Order]], limit: int) -> None:
-        self._kernels, self._limit = kernels, limit
-        orders = {fusion.leaf.index: order for fusion, order in fusions}
-        self._batches = [self._prepare(step, x, orders) for x in stackable([fusion for fusion, _ in fusions], limit)]
+        self._kernels, self._limit, self._outputs = kernels, limit, Outputs(kernels.device)
+        self._orders = {fusion.leaf.index: order for fusion, order in fusions}
+        blocks = [(fusion, block) for fusion, _ in fusions for block in use_of(fusion).blocks]
+        self._batches = [self._prepare(step, [blocks[i] for i in places]) for places in batches_of(blocks, limit)]
+        for last in (batch.unpack for batch in self._batches[-1:]):
+            last.program.add_pointwise(
+                (x for pair in fusions for x in Lowering(last, step, *pair).count_kernels()), LAST
+            )
 
-    def _prepare(
-        self, step: Step, fusions: Sequence[Fusion], orders: dict[int, Order]
-    ) -> tuple[StepProgram, StepProgram, list[_Piece], list[int]]:
-        pieces = []
-        for fusion in fusions:
-            for block in fusion.matrix.blocks if fusion.matrix else ():
-                order, shape = orders[fusion.leaf.index], (block.stop - block.start, *fusion.leaf.local_shape[1:])
-                form = torch.empty_permuted(shape, order, device="meta")
-                pieces.append(_Piece(fusion, block, order, form.shape, form.stride()))
-        pieces.sort(key=lambda piece: (piece.block.count, piece.block.rows))  # so that a batch is one stretch
-        starts = list(accumulate((piece.shape.numel() for piece in pieces), initial=0))
-        pack, unpack = (StepProgram(self._kernels, step, [use for x in fusions for use in x.uses]) for _ in range(2))
-        before, after = ([Pointwise.flat(piece.shape.numel()) for piece in pieces] for _ in range(2))
-        for i, (fusion, block, order, shape, _) in enumerate(pieces):
-            offset = block.start * shape[1:].numel()
-            value = Lowering(pack, step, fusion, order).start(before[i], offset)
-            before[i].store(pack.address(BUFFER, 0, 4 * starts[i]), torch.float32, value)
-            result = after[i].load(unpack.address(BUFFER, i), torch.float32)
-            Lowering(unpack, step, fusion, order).finish(after[i], offset, result)
+    def _prepare(self, step: Step, blocks: list[tuple[Fusion, Block]]) -> _Batch:
+        uses, size = [use for fusion, _ in blocks for use in fusion.uses], _size(blocks[0][1])
+        pack, unpack = (StepProgram(self._kernels, step, uses, self._outputs) for _ in range(2))
+        before, after = ([Pointwise.flat(size) for _ in blocks] for _ in range(2))
+        forms = []
+        for i, (fusion, block) in enumerate(blocks):
+            order, rest = self._orders[fusion.leaf.index], fusion.leaf.local_shape[1:]
+            forms.append(torch.empty_permuted((block.stop - block.start, *rest), order, device="meta"))
+            value = Lowering(pack, step, fusion, order).start(before[i], block.start * rest.numel())
+            before[i].store(pack.address(BUFFER, 0, 4 * size * i), torch.float32, value)
+            result = after[i].load(unpack.address(BUFFER, 0, 4 * size * i), torch.float32)
+            Lowering(unpack, step, fusion, order).finish(after[i], block.start * rest.numel(), result)
         pack.program.add_pointwise(before, LAST)
-        counts = [k for x in fusions for k in Lowering(unpack, step, x, orders[x.leaf.index]).count_kernels()]
-        for kernels in (after, counts):
-            unpack.program.add_pointwise(kernels, LAST)
-        return pack, unpack, pieces, starts
+        unpack.program.add_pointwise(after, LAST)
+        in_order = all(use_of(fusion).view.keeps_order(fusion.leaf.shape) for fusion, _ in blocks)
+        return _Batch(blocks, None if in_order and all(x.is_contiguous() for x in forms) else forms, pack, unpack)
 
     def run(self, step: Step) -> None:
-        for pack, unpack, pieces, starts in self._batches:
-            buffer = torch.empty(starts[-1], dtype=torch.float32, device=self._kernels.device)
-            pack.run(step, buffer)
-            values = [buffer.as_strided(x.shape, x.strides, start) for x, start in zip(pieces, starts, strict=False)]
-            for i, result in map_matrices(step, [x[:2] for x in pieces], values.__getitem__, self._limit, scratch=True):
-                ordinary = result.device == buffer.device and is_dense(result, pieces[i].order) and not result.is_neg()
-                values[i] = result if ordinary else values[i].copy_(result.clone())
-            unpack.run(step, *values)
+        allocations = self._outputs.allocate()
+        for blocks, forms, pack, unpack in self._batches:
+            block, size = blocks[0][1], _size(blocks[0][1])
+            shape = (len(blocks) * block.count, block.rows, block.cols)
+            buffer = torch.empty(shape, dtype=torch.float32, device=self._kernels.device)
+            pack.launch(step, allocations, buffer)
+            if forms is None:
+                result = call_function(step, blocks, buffer)
+                is_memory = type(result) is Tensor and result.device == buffer.device and not result.is_neg()
+                buffer = result.contiguous() if is_memory else torch.empty_like(buffer).copy_(result)
+            else:
+                parts = [buffer.as_strided(x.shape, x.stride(), i * size) for i, x in enumerate(forms)]
+                for i, result in map_matrices(step, blocks, parts.__getitem__, self._limit):
+                    parts[i].copy_(result)
+            unpack.launch(step, allocations, buffer)
+        deliver(self._outputs, allocations, step)
+
+
+def _size(block: Block) -> int:
+    return block.count * block.rows * block.cols

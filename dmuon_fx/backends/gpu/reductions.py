@@ -30,6 +30,8 @@ from ..outputs import Order
 from ..reduce import call_rule
 from ..step import Step
 
+_MOST_IN_A_BLOCK = 1 << 15  # a traced rule's kernel takes all of a matrix's entries in one block
+
 _step: ContextVar[Step] = ContextVar("step")
 
 
@@ -114,12 +116,6 @@ class _Placed:
         slot = next(x.slots[name][x.names.index(leaf.path)] for x in reduce.families if leaf.path in x.names)
         return slot, reduce.views[leaf.index].first(self.block.number) + self.job.first * self.entries(reduce)
 
-    def kernel(self, reduce: Reduce) -> Pointwise:
-        """A new one over the job's entries."""
-        kernel = Pointwise.flat(self.job.count * self.entries(reduce), block=256)
-        kernel.whole_vectors = False  # it is short, and so need not compile twice
-        return kernel
-
 
 class BucketReductions:
     def __init__(self, program: Program, reads: Mapping[int, Sequence[Read]]) -> None:
@@ -161,7 +157,7 @@ class BucketReductions:
         for x, first in zip(placed, firsts, strict=False):
             addresses = {name: Address(ARENA, offset + 4 * first) for name, offset in coefficients.items()}
             x.coefficients[reduce.position] = (x.lowering.summed_axis(reduce, x.block), addresses)
-        if reduce.formulas:
+        if reduce.formulas and max(x.entries(reduce) for x in placed) <= _MOST_IN_A_BLOCK:
             own = [totals._replace(offset=totals.offset + 8 * first) for first in firsts]
             program.add_pointwise([_rule_kernel(reduce, x, own[i], size) for i, x in enumerate(placed)], stream)
             return
@@ -201,7 +197,8 @@ def _write(x: _Placed, kernel: Pointwise, matrix: int, value: str) -> None:
 
 def _rule_kernel(reduce: Reduce, x: _Placed, sums: Address, size: int) -> Pointwise:
     """`sums` are the job's of the first term, and those of the next lie `size` entries on."""
-    lowering, kernel = x.lowering, x.kernel(reduce)
+    lowering, entries = x.lowering, x.entries(reduce)
+    kernel = Pointwise.tiles(x.job.count, (1, entries), None, tile=(1, max(256, 1 << (entries - 1).bit_length())))
     inputs = {f"hyper.{name}": kernel.scalar(at) for name, at in lowering.target.hyper(reduce.position).items()}
     inputs["size"] = kernel.constant(x.form(reduce)[1], wide=True)
     for name, row in reduce.rows.items():
@@ -217,7 +214,9 @@ def _rule_kernel(reduce: Reduce, x: _Placed, sums: Address, size: int) -> Pointw
 
 def _state_kernels(reduce: Reduce, x: _Placed, name: str, old: Address, new: Address) -> tuple[Pointwise, Pointwise]:
     """One that copies the job's part of a state vector to `old`, and one that writes it from `new`."""
-    lowering, place, load, store = x.lowering, x.state(reduce, name), x.kernel(reduce), x.kernel(reduce)
+    lowering, place = x.lowering, x.state(reduce, name)
+    load, store = (Pointwise.flat(x.job.count * x.entries(reduce)) for _ in range(2))
+    load.whole_vectors = store.whole_vectors = False  # they are short, and so need not compile twice
     load.store(old, torch.float64, lowering.load(load, STATE, *place))
     value, kept = f"{store.load(new, torch.float64)}.to(tl.float32)", lowering.load(store, STATE, *place)
     lowering.store_state(store, *place, value, kept, gated=not reduce.stage.records)

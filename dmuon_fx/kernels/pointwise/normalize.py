@@ -77,7 +77,7 @@ def find_scales(blocks: Sequence[int], records: int, scales: int, device: torch.
 
 
 def normalize(stacks: Stacks, records: Region, device: torch.device) -> list[Launch]:
-    sizes = [plane.rows * plane.cols // BLOCK for plane in stacks.matrices for _ in range(plane.batch)]
+    sizes = [stack.rows * stack.cols // BLOCK for stack in stacks.matrices for _ in range(stack.batch)]
     starts, blocks = torch.tensor([*accumulate(sizes, initial=0)], dtype=torch.int32, device=device), sum(sizes)
     factors = stacks.factors
     assert factors

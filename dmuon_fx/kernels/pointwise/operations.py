@@ -72,13 +72,17 @@ _ROUNDINGS = {
 _IGNORED_KEYWORDS = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
 
 
+# Only in a reduction's rule, whose kernel has a block for each matrix.
+_IN_RULES: dict[str, Callable[..., str]] = {"matrix_total": lambda a: f"tl.sum(tl.where(span[2], {a}, 0.0))"}
+
+
 def expression(op: Op, operand: Callable[[Value | float], str]) -> str:
     def spell(arg: Value | float | None) -> str | None:
         return None if arg is None else operand(arg)
 
     args = [spell(op.args[0]), "2.0"] if op.name == "pow" and op.args[1] == 2 else map(spell, op.args)
     keywords = {name: spell(value) for name, value in _keywords(op).items()}
-    return _ROUNDINGS[op.dtype].format(OPERATIONS[op.name](*args, **keywords))
+    return _ROUNDINGS[op.dtype].format((OPERATIONS | _IN_RULES)[op.name](*args, **keywords))
 
 
 @lru_cache(1024)
@@ -88,6 +92,8 @@ def unsupported(formula: Formula, wide: bool = False) -> str | None:
     if "captured" in formula.inputs:
         return "a tensor that is not one of its keywords"
     for op in formula.ops:
+        if wide and op.name in _IN_RULES:
+            continue
         if op.name not in OPERATIONS or op.dtype not in dtypes:
             return op.name if op.dtype in dtypes else f"{op.name} in {op.dtype}"
         keywords = _keywords(op)
