@@ -48,6 +48,8 @@ CHAINS = {
     "schedule": lambda model: fx.scale_by_lr(model.schedule),
     "normwise": lambda model: fx.normwise(model.whole),
     "matrixwise": lambda model: fx.matrixwise(model.whole),
+    "labels_from": lambda model: fx.muon(0.1, labels=fx.labels_from(model)),
+    "matrices": lambda model: fx.muon(0.1, matrices=lambda path, leaf: model and fx.Flatten()),
     "from_functions": lambda model: fx.from_functions(*model.pair()),
 }
 

@@ -69,7 +69,7 @@ def run_flat(
         gradients, slots = binding.grads.take(grads[0]), binding.slots.take(state[0])
         leaves = None if params is None else binding.params.take(params[0])
         hyper = resolve_all(given, slots[COUNT])
-        live = [x for values in hyper for x in values.values() if type(x) is not float]
+        live: list[Any] = [x for values in hyper for x in values.values() if type(x) is not float]
         step = _step(binding, hyper, live, gradients, slots, leaves, written)
         overwrite = _check_memory(binding, step, live, written)
         needs_torch = binding.needs_torch or (step.plain and any(map(fallback_reason, live)))

@@ -10,7 +10,7 @@ from ...kernels.launch import LAST
 from ...kernels.pointwise.kernel import Pointwise
 from ...kernels.program import Program
 from ...kernels.syrk.product import Kernels
-from ..operands import is_dense, memory_order
+from ..eligibility import is_dense, memory_order
 from ..outputs import Blank, Outputs
 
 _PARAM, _UPDATE, _OUTPUT = range(3)
