@@ -17,7 +17,7 @@ from .transforms.cautious import add_cautious_decay
 from .transforms.clip import clip_stats, segment_clip, skip_nonfinite
 from .transforms.combine import chain, freeze, partition
 from .transforms.custom import elementwise, from_functions, matrixwise, normwise, reduction, rowwise
-from .transforms.distributed import replicated_over
+from .transforms.distributed import independent, pipelined_over, replicated_over
 from .transforms.labels import labels_from, muon_labels
 from .transforms.momentum import momentum
 from .transforms.muon import muon, muon_update
@@ -55,6 +55,7 @@ __all__ = [
     "from_functions",
     "halley",
     "import_state",
+    "independent",
     "labels_from",
     "link_rates",
     "matrixwise",
@@ -67,6 +68,7 @@ __all__ = [
     "normwise",
     "orthogonalize",
     "partition",
+    "pipelined_over",
     "qk_clip",
     "read_checkpoint",
     "reduction",

@@ -118,7 +118,7 @@ def _sharded_steps(device: torch.device) -> str:
         time.sleep(0.2)  # gloo aborts if Python exits before its threads have let go of their last tensors
 
 
-def _layouts(device: torch.device) -> Iterator[tuple[str, nn.Module, Any, float | None]]:
+def _layouts(device: torch.device) -> Iterator[tuple[str, Any, Any, float | None]]:
     """Each one's name, model and group of replicas, and a link rate to plan for."""
     from torch.distributed.fsdp import fully_shard
 

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.pointwise.operations import unsupported
-from ..kernels.pointwise.wire import column_dimension
 from ..plan.matrices import Axes, Block, MatrixView
 from ..plan.plan import Fusion
-from ..sharding.rounds import wire_dtype
 from .outputs import Order
 from .step import Step
 
@@ -94,10 +92,6 @@ def fallback_reason(fusion: Fusion) -> str | None:
         return "two of its stages read it as different matrices"
     if any(block.rows * block.cols > _LARGEST_MATRIX for block in matrix.blocks + matrix.travelling):
         return "a matrix has about 2³¹ elements or more"
-    if fusion.travels and not matrix.view.keeps_order(fusion.leaf.shape):
-        return "its matrices are interleaved in memory, and sharded"
-    if fusion.travels and column_dimension(fusion.leaf.shape, matrix.travelling[0].cols) is None:
-        return "a row of its matrices is part of a sharded dimension"
     return None
 
 
@@ -114,8 +108,8 @@ def kernel_order(step: Step, fusion: Fusion, on_gpu: bool = True) -> Order | str
         return (
             memory_order(step.update_of(fusion.leaf)) if is_norm(fusion) else "the CPU's loops sum only leaves' squares"
         )
-    if fusion.travels and (not on_gpu or wire_dtype(fusion) != torch.float16):
-        return "its matrices are exchanged in 32 bits or more" if on_gpu else "the CPU's loops do not serve exchanges"
+    if fusion.travels and not on_gpu:
+        return "the CPU's loops do not serve exchanges"
     if reason := fallback_reason(fusion):
         return reason
     update, uses = step.update_of(fusion.leaf), fusion.uses

@@ -9,11 +9,14 @@ from ..modes import constant
 from ..plan.plan import Family, Read, Reduce
 from ..plan.stages import SKIP, Sums, Tensors
 from ..sharding.group import all_reduce_, all_reduce_max_
+from ..sharding.pipeline import Pipeline
 from .step import NewState, Step, cast, sums_dtype
 
 
-def run_reductions(step: Step, read: Read, sums: Tensor) -> list[NewState]:
-    """Leaves the coefficients and the votes in `step`."""
+def run_reductions(step: Step, read: Read, sums: Tensor | None) -> list[NewState]:
+    """Leaves the coefficients and the votes in `step`. None stands for sums to which this rank adds nothing."""
+    if sums is None:
+        sums = torch.zeros(read.shape, dtype=sums_dtype(step.plan.device), device=step.plan.device)
     if read.over_leaves:
         sums = sums.masked_fill(step.missing, 0) if step.absent else sums
         sums = step.shards.total(sums) if step.shards and step.plan.groups else sums
@@ -30,6 +33,9 @@ def run_reductions(step: Step, read: Read, sums: Tensor) -> list[NewState]:
         coefficients = {name: _joined([x[name] for x, _ in results]) for name in reduce.stage.coefficients}
         if (votes := coefficients.pop(SKIP, None)) is not None:
             step.vote(votes)
+            if (pipeline := step.shards and step.shards.pipeline) and reduce.position == pipeline.last_voter:
+                assert step.skip is not None
+                step.skip = pipeline.vote(step.skip)
         step.coefficients[reduce.position] = coefficients
         for family, (_, new) in zip(reduce.families, results, strict=True):
             states += [NewState(family.slots[name], x, reduce.stage.records) for name, x in new.items() if len(x)]
@@ -84,7 +90,9 @@ def _by_leaves(step: Step, reduce: Reduce, family: Family, terms: Tensors) -> tu
             names, leaves, size = tuple(names[i] for i in kept), leaves[present], constant(size)[present]  # type: ignore[arg-type]
             slots = {field: tuple(own[i] for i in kept) for field, own in slots.items()}
         terms = {name: x if len(names) == len(x) else x[leaves] for name, x in terms.items()}
-    if names:
+    if names and step.shards and step.shards.pipeline:
+        results = _across_stages(step, step.shards.pipeline, reduce, terms, _State(step, slots), size)
+    elif names:
         results = call_rule(step, reduce, terms, _State(step, slots), (len(names),), size, names)
     else:
         nothing = torch.zeros(0, dtype=sums_dtype(step.plan.device), device=step.plan.device)
@@ -94,6 +102,19 @@ def _by_leaves(step: Step, reduce: Reduce, family: Family, terms: Tensors) -> tu
     coefficients, state = (
         {k: x.new_zeros(len(family.names)).index_put((present,), x) for k, x in y.items()} for y in results
     )
+    return coefficients, state
+
+
+def _across_stages(
+    step: Step, pipeline: Pipeline, reduce: Reduce, terms: Tensors, state: Tensors, size: int | Tensor
+) -> tuple[Tensors, Tensors]:
+    """Runs the rule on the entries of all pipeline stages, and keeps the results for this stage's."""
+    assert isinstance(size, Tensor)
+    joined, rows = pipeline.join(reduce.position, [*terms.values(), size], list(state.values()))
+    sums, sizes = dict(zip(terms, rows, strict=False)), rows[len(terms)].long()
+    state = dict(zip(state, rows[len(terms) + 1 :], strict=True))
+    results = call_rule(step, reduce, sums, state, (len(joined.names),), sizes, joined.names)
+    coefficients, state = ({name: x[joined.own] for name, x in result.items()} for result in results)
     return coefficients, state
 
 

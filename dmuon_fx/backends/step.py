@@ -1,9 +1,9 @@
 """One call's tensors, flat and local to this rank, and what a backend does with them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from ..plan.plan import Fused, Pass, Phase, Plan, Read
 from ..plan.tree import Leaf
 from ..sharding.exchange import ExchangeWorker
 from ..sharding.owners import Exchange
+from ..sharding.rounds import Rounds
 from ..sharding.shards import Shards
 
 
@@ -80,6 +81,10 @@ class Step:
     def idle(self) -> Tensor:
         """Bool by leaf, once the votes are in: whether it must stay as it is."""
         return self.missing if self.skip is None else self.missing | self.skip[..., None]
+
+    def attempt(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """For work without collectives. If it fails, a sharded step may raise only at its end, and this gives None."""
+        return self.shards.attempt(work, *arguments) if self.shards else work(*arguments)
 
     def update_of(self, leaf: Leaf) -> Tensor:
         update = self.updates[leaf.index]
@@ -179,4 +184,4 @@ class Backend(Protocol):
 
     def run_pass(self, phase: Pass) -> None: ...
 
-    def worker(self, exchange: Exchange) -> ExchangeWorker: ...
+    def worker(self, exchange: Exchange, rounds: Rounds) -> ExchangeWorker: ...

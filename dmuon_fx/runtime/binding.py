@@ -113,7 +113,7 @@ def _bind(
             required = grad_of
     slot_of = locate_slots(plan, state[1], state[0], unseen)
     slots = [state[0][i] for i in slot_of]
-    if shards := shards_for(nodes, plan, tensors, slots):
+    if shards := shards_for(plan, tensors, slots):
         check_placements(plan, slots, tensors)
 
     usual = {leaf.dtype: form for leaf, i in zip(leaves, grad_of, strict=True) if (form := forms[i])}

@@ -80,7 +80,7 @@ def run_flat(
     shards, prepared = binding.shards, binding.prepared
     if shards:
         with torch.no_grad():
-            step.updates = shards.begin(gradients, step.hyper, overwrites=written == "grads", runs_on=runs_on)
+            step.updates = shards.begin(gradients, leaves, step.hyper, written == "grads", runs_on)
         prepared = binding.prepared_for(step.updates)
     if overwrite:
         overwrite.protect(step.updates if written == "params" else step.params or [])
@@ -100,7 +100,7 @@ def run_flat(
     if not written:
         _separate(step.updates, unwrap(gradients) if shards else gradients, step.plain)
         _separate(step.state, unwrap(slots) if shards else slots, step.plain, but=FORMAT)
-        if shards and any(shards.params):
+        if shards and (any(shards.params) or any(shards.state)):
             step.updates, step.state = wrap(step.updates, shards.updates), wrap(step.state, shards.state)
         put(grads[0], binding.grads.positions, step.updates)
         put(state[0], binding.slots.positions, step.state)

@@ -136,7 +136,8 @@ def check_placements(plan: Plan, state: Sequence[Tensor], params: Sequence[Tenso
     opaque = {i for phase in plan.phases if isinstance(phase, Call) for i in phase.slots}
     for i, (slot, value) in enumerate(zip(plan.slots, state, strict=True)):
         wanted = None if slot.like is None else spec_of(params[slot.like])
-        if i not in opaque and not placed_alike(spec_of(value), wanted):
+        with_owners = slot.block and slot.leaf is not None and plan.leaves[slot.leaf].layout  # `Shards` checks those
+        if not (i in opaque or with_owners) and not placed_alike(spec_of(value), wanted):
             raise ValueError(
                 f"{_spell(slot.key)} is {spell(spec_of(value))} but should be {spell(wanted)}. Call init() after "
                 "sharding the model, and load a checkpoint into that state with torch.distributed.checkpoint."

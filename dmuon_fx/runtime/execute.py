@@ -8,12 +8,11 @@ from torch import Tensor
 
 from ..backends.opaque import call_opaque
 from ..backends.reduce import run_reductions, store_states
-from ..backends.step import Backend, NewState, Step, sums_dtype
+from ..backends.step import Backend, NewState, Step
 from ..modes import can_read
 from ..plan.plan import COUNT, SKIPPED, Pass, Read
 from ..sharding.exchange import run_rounds
-from ..sharding.owners import Exchange
-from ..sharding.rounds import rounds_of
+from ..sharding.owners import Alongside, Exchange
 
 
 def execute(step: Step, backend: Backend) -> None:
@@ -21,15 +20,21 @@ def execute(step: Step, backend: Backend) -> None:
     if type(None) in map(type, step.updates):
         _stand_in_for_absent(step)
     states = _read_and_vote(step, backend)
+    alongside = None
     for phase in backend.phases():
-        if isinstance(phase, Exchange):
-            run_rounds(rounds_of(phase), backend.worker(phase))
+        if isinstance(phase, Alongside):
+            alongside = phase
+        elif isinstance(phase, Exchange):
+            _exchange(step, backend, phase, alongside)
+            alongside = None
         elif isinstance(phase, Pass):
-            backend.run_pass(phase)
+            step.attempt(backend.run_pass, phase)
         elif isinstance(phase, Read):
             states += _reduce(step, backend, phase)
         else:
             call_opaque(step, phase)
+    if step.shards:
+        step.shards.finish()
 
     # Bookkeeping comes last, so that the host does it while the device works.
     store_states(step, states)
@@ -41,13 +46,17 @@ def execute(step: Step, backend: Backend) -> None:
     step.count([SKIPPED], skipped=True)
 
 
+def _exchange(step: Step, backend: Backend, exchange: Exchange, alongside: Pass | None) -> None:
+    assert step.shards
+    rounds = step.shards.rounds_of(exchange)
+    worker = step.attempt(backend.worker, exchange, rounds)
+    run_rounds(rounds, worker, step.attempt, lambda: alongside and step.attempt(backend.run_pass, alongside))
+
+
 def _reduce(step: Step, backend: Backend, read: Read) -> list[NewState]:
     if read.fusions:
         return backend.run_read(read)
-    sums = step.sums.get(read.reductions[0].position)
-    if sums is None:
-        sums = torch.zeros(read.shape, dtype=sums_dtype(step.plan.device), device=step.plan.device)
-    return run_reductions(step, read, sums)
+    return run_reductions(step, read, step.sums.get(read.reductions[0].position))
 
 
 def _read_and_vote(step: Step, backend: Backend) -> list[NewState]:

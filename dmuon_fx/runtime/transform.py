@@ -15,6 +15,7 @@ from ..plan.state import State, initial_state
 from ..plan.tree import PyTree, flatten, leaf_paths
 from ..sharding.dtensor import unwrap
 from ..sharding.shards import check_ranks_are_named
+from ..sharding.state import owned_state
 from . import call
 from .checks import check_untied, describe
 from .compile import compilable
@@ -50,10 +51,11 @@ class Transform:
     def init(self, params: PyTree) -> State:
         """The state before the first step: nested dicts of tensors. The chain's functions are asked afresh."""
         cached = self._current_plan(params)
-        check_ranks_are_named(self.nodes, cached.plan)
+        check_ranks_are_named(cached.plan)
         expire_rivals(cached, self.nodes)
         with outside_inference_mode() if torch.is_inference_mode_enabled() else nullcontext():
-            return initial_state(cached.plan, [p.detach() for p in flatten(params)[0] if isinstance(p, Tensor)])
+            tensors = [p.detach() for p in flatten(params)[0] if isinstance(p, Tensor)]
+            return initial_state(cached.plan, tensors, owned_state(cached.plan))
 
     @compilable
     def update(self, grads: PyTree, state: State, params: PyTree = None) -> tuple[PyTree, State]:

@@ -6,23 +6,26 @@ hashes in it, and gather what lies behind a hash only if theirs differ.
 
 import json
 import zlib
+from array import array
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..plan.hyper import Scalar
 from ..plan.layout import RankGroup
 from ..plan.matrices import MatrixView
 from ..plan.plan import Plan
-from ..plan.stages import Stage
 from ..polar import Schedule
 from .group import all_reduce_max_, gather_json
 from .owners import Exchange
+from .state import Owners
 
-_POLL_WORDS = 7
+_POLL_WORDS = 7  # beside the flag of failure; the last is the one on the device
 _ERRORS = {kind.__name__: kind for kind in (ValueError, TypeError)}
 
 
@@ -44,8 +47,9 @@ class Peers(NamedTuple):
 
     def fail(self, error: Exception) -> None:
         """Takes the place of a poll, and makes the other ranks raise from theirs."""
-        self._ranges([1], None)
-        self.gather([type(error).__name__, str(error)])
+        if self.groups:
+            self._ranges([1], None)
+            self.gather([type(error).__name__, str(error)])
 
     def gather(self, value: Any) -> dict[int, Any]:
         return gather_json(self.groups, value, self.device)
@@ -61,6 +65,27 @@ class Peers(NamedTuple):
             all_reduce_max_(group, both)
         greatest, inverted = both.tolist()
         return [(~low, high) for low, high in zip(inverted, greatest, strict=True)]
+
+
+@contextmanager
+def failing_together(peers: Peers) -> Iterator[None]:
+    """If the block raises on any rank, it raises on all."""
+    try:
+        yield
+    except Exception as error:
+        peers.fail(error)
+        raise
+    peers.poll([])
+
+
+def hash_numbers(values: Sequence[Scalar], device: torch.device) -> tuple[int, Tensor | None]:
+    """A hash of the values that the host can read at once, and one of those on a device."""
+    far = {id(x): x for x in values if isinstance(x, Tensor) and not x.is_cpu}
+    on_host = zlib.crc32(array("d", [float(x) for x in values if id(x) not in far]))
+    if not far:
+        return on_host, None
+    bits = torch.stack([x.to(device, torch.float64) for x in far.values()]).view(torch.int64)
+    return on_host, bits.cumsum(0).sum()
 
 
 def digest(value: Any) -> int:
@@ -79,15 +104,17 @@ def check_same(by_rank: Mapping[int, Mapping[str, Any]], fix: str) -> None:
                 )
 
 
-def describe_plan(stages: Sequence[Stage], plan: Plan) -> dict[str, str]:
+def describe_plan(plan: Plan, owners: Owners) -> dict[str, str]:
     """All that decides a step's collectives and their meaning, in words that do not depend on the rank."""
-    facts = defaultdict(list)
+    facts, stages = defaultdict(list), plan.stages
     for phase in plan.phases:
         for fusion in phase.fusions if isinstance(phase, Exchange) else ():
             shapes = sorted({(x.rows, x.cols) for x in fusion.matrix.global_blocks} if fusion.matrix else ())
             facts[fusion.leaf.path].append(f"read as matrices of {shapes}")
-    for slot in plan.slots:
-        facts[slot.key[-1]].append(f"with state {'.'.join(slot.key[:-1])}")
+    for i, slot in enumerate(plan.slots):
+        layout = None if slot.leaf is None else plan.leaves[slot.leaf].layout
+        held = f" at {list(map(layout.mesh_ranks.index, owners[i]))} of the mesh" if layout and i in owners else ""
+        facts[slot.key[-1]].append(f"with state {'.'.join(slot.key[:-1])}{held}")
     described, active = {}, {leaf.index for leaf in plan.active}
     for leaf, route in zip(plan.leaves, plan.routes, strict=True):
         parts = [f"{tuple(leaf.shape)} {leaf.dtype} on {leaf.device.type}"]

@@ -22,7 +22,7 @@ HEADER = 8
 """The elements before a shard that is sent in 16 bits. They start with a float32: true value = fp16 × that scale."""
 
 # Windows that would grow by less than this factor are padded to one size, so that one all-gather serves them all.
-_MOST_PADDING = 1.125
+MOST_PADDING = 1.125
 
 
 class Shard(NamedTuple):
@@ -45,8 +45,7 @@ class Box(NamedTuple):
 class Owned(NamedTuple):
     leaf: int
     block: Block
-    received: tuple[Box, ...]
-    replied: tuple[Box, ...]
+    boxes: tuple[Box, ...]
 
 
 class Hop(NamedTuple):
@@ -106,7 +105,7 @@ def make_round(assignments: Sequence[Assignment], dtype: torch.dtype, completes:
         by_replica[assignment.replica or 0].append(assignment)
 
     used = [sum(int(extents(x.held[group.me], dtype)) for x in own) for own in by_replica]
-    windows = [max(used)] * len(used) if max(used) * len(used) <= _MOST_PADDING * sum(used) else used
+    windows = [max(used)] * len(used) if max(used) * len(used) <= MOST_PADDING * sum(used) else used
     starts = np.cumsum([0, *windows]).tolist()
     shards = [_shards(own, start, dtype) for own, start in zip(by_replica, starts, strict=False)]
     ours = by_replica[replicas.me]
@@ -159,7 +158,7 @@ def _owned(mine: Sequence[Assignment], group: RankGroup, places: np.ndarray, dty
     for (fusion, block, held, *_), starts in zip(mine, offsets.T, strict=True):
         corners, shapes = (array[held > 0].tolist() for array in layout_of(fusion).boxes_in(block.start, block.stop))
         boxes = tuple(map(Box, map(tuple, corners), map(tuple, shapes), starts[held > 0].tolist()))
-        owned.append(Owned(fusion.leaf.index, block, boxes, boxes))
+        owned.append(Owned(fusion.leaf.index, block, boxes))
     return tuple(owned)
 
 
@@ -167,7 +166,8 @@ def _hops(
     assignments: Sequence[Assignment], group: RankGroup, places: np.ndarray, dtype: torch.dtype
 ) -> tuple[Hop, ...]:
     """Hop `k` takes each shard to the rank that has its owner's coordinate on axis `k`."""
-    here, axes = group.coordinates, len(group.sizes)
+    here: Any = group.coordinates
+    axes = len(here)
     if not axes:
         return ()
     # What this rank has after `k` hops: by the sender's coordinates on axes before `k`, and the owner's on the rest.

@@ -125,4 +125,5 @@ def worth_sharing(
     moving = first(local_bytes) * link.all_gather_seconds(layout.rank_grid[:, 0])
     moving += 2 * (first(local_bytes) / replicas + rest(local_bytes)) * link.all_to_all_seconds(layout.rank_grid[0])
     total = np.maximum(computing, moving) + _EXPOSED * np.minimum(computing, moving)
+    total[:-1][np.arange(len(blocks)) % replicas > 0] = np.inf  # replicas gather fastest in equal parts
     return np.argsort(order) < len(blocks) - total[::-1].argmin()

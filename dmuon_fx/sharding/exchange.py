@@ -1,8 +1,11 @@
-"""Drives an exchange's rounds: the collectives, their overlap with the products, and the buffers' lifetimes."""
+"""Drives an exchange's rounds: the collectives, their overlap with the products, and the buffers' lifetimes.
 
-from collections.abc import Sequence
+The caller's stream packs and unpacks, two more run the owners' products, and all collectives go on a fourth, in the
+same order on every rank. That order also frees each buffer before the next round needs it.
+"""
+
+from collections.abc import Callable
 from functools import cache
-from itertools import groupby
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,80 +14,113 @@ from torch import Tensor
 
 from .buffers import Round
 from .group import all_gather_, all_to_all
-from .rounds import OWNER_BUFFERS, RELAY_BUFFERS, SHARD_BUFFERS
+from .rounds import OWNER_BUFFERS, PRODUCT_STREAMS, SHARD_BUFFERS, Rounds
 
-_BUFFER_ALIGNMENT = 256
+_HIGHEST_PRIORITY = -3  # a collective gets the first multiprocessors that a product leaves
 
 
 class ExchangeWorker(Protocol):
-    """What a backend does in each round. Each method sees the rounds in order, but `pack` runs ahead."""
+    """What a backend does in each round. Each method sees the rounds in order, but earlier methods run ahead."""
 
-    def pack(self, round: Round, sent: Tensor) -> None:
+    def pack(self, round: Round, shards: Tensor) -> None:
         """Writes `round.sent`: the update, after the stages before the matrixwise one."""
 
-    def compute(self, round: Round, received: Tensor, replied: Tensor) -> None:
-        """Runs the matrixwise stage on `round.owned`. The two tensors are one: a result overwrites its matrix."""
+    def advance(self, round: Round) -> None:
+        """May run those stages on the rest of `round.returned`, which other replicas send. Or else `unpack` does."""
 
-    def unpack(self, round: Round, returned: Tensor) -> None:
+    def can_overlap(self, round: Round) -> bool:
+        """Whether `compute` touches nothing but its buffer and its stream's scratch, and so may use another stream."""
+
+    def compute(self, round: Round, owned: Tensor, stream: int) -> None:
+        """Overwrites `round.owned` with the matrixwise stage's results."""
+
+    def unpack(self, round: Round, shards: Tensor) -> None:
         """Takes `round.returned` through the remaining stages, and finishes the leaves in `round.completes`."""
 
 
-def run_rounds(rounds: Sequence[Round], worker: ExchangeWorker) -> None:
-    """While one round is computed, the next one's shards and the last one's results are on their way."""
-    for device, own in groupby(rounds, key=lambda round: round.device):
-        _run(list(own), worker, device)
+def run_rounds(
+    rounds: Rounds, worker: ExchangeWorker, attempt: Callable[..., Any], alongside: Callable[[], Any]
+) -> None:
+    """The worker is used only through `attempt(function, *arguments)`, which may put off an error and skip the rest.
 
+    `alongside` is called once, when as many rounds are under way as the buffers hold.
+    """
 
-def _run(rounds: Sequence[Round], worker: ExchangeWorker, device: torch.device) -> None:
-    # All collectives go on one stream, in the same order on every rank. That order also frees each buffer in time.
-    streams = torch.get_device_module(device)
-    main, link = streams.current_stream(device), _link_stream(device)
-    buffers, sent, replied = _Buffers(rounds, device), [], []
-    try:
-        for i in range(len(rounds) + 2):
-            if i < len(rounds):
-                worker.pack(rounds[i], buffers.shards(i))
-                link.wait_stream(main)
-                with streams.stream(link):
-                    buffers.send(i)
-                sent.append(link.record_event())
-            if 1 <= i <= len(rounds):
-                main.wait_event(sent[i - 1])
-                worker.compute(rounds[i - 1], owned := buffers.owned(i - 1), owned)
-                link.wait_stream(main)
-                with streams.stream(link):
-                    buffers.reply(i - 1)
-                replied.append(link.record_event())
-            if i >= 2:
-                main.wait_event(replied[i - 2])
-                worker.unpack(rounds[i - 2], buffers.shards(i - 2))
-    finally:
-        main.wait_stream(link)  # before the allocator can hand the buffers out again
+    def work(method: str, *arguments: Any) -> Any:
+        return attempt(lambda: getattr(worker, method)(*arguments))
+
+    for i, device in enumerate(rounds.buffers):
+        _Exchange(rounds, work, device).run(None if i else alongside)
 
 
 @cache
-def _link_stream(device: torch.device) -> Any:
-    return torch.cpu.Stream() if device.type == "cpu" else torch.get_device_module(device).Stream(device, priority=-1)
+def _streams(device: torch.device) -> tuple[Any, ...]:
+    """That of the collectives, and those of the products."""
+    if device.type == "cpu":
+        return (torch.cpu.Stream(),) * (1 + PRODUCT_STREAMS)
+    stream = torch.get_device_module(device).Stream
+    return stream(device, priority=_HIGHEST_PRIORITY), *(stream(device) for _ in range(PRODUCT_STREAMS))
 
 
-def buffer_sizes(rounds: Sequence[Round]) -> list[int]:
-    """The bytes of the shard buffers, the owner buffers and the relay buffers. Rounds take turns at the first two."""
-    sizes = [0] * (SHARD_BUFFERS + OWNER_BUFFERS + RELAY_BUFFERS)
-    for i, round in enumerate(rounds):
-        needs = {i % SHARD_BUFFERS: sum(round.windows)}
-        if round.hops:
-            needs[SHARD_BUFFERS + i % OWNER_BUFFERS] = sum(round.hops[-1].gets)
-            needs[-1] = needs[-2] = max((sum(hop.gets) for hop in round.hops[:-1]), default=0)
-        for place, size in needs.items():
-            sizes[place] = max(sizes[place], size * round.dtype.itemsize)
-    return [size + -size % _BUFFER_ALIGNMENT for size in sizes]
+class _Exchange:
+    """The rounds on one device, in one step."""
+
+    def __init__(self, rounds: Rounds, work: Callable[..., Any], device: torch.device) -> None:
+        self._rounds, self._work, self._module = rounds, work, torch.get_device_module(device)
+        self._own = [i for i, round in enumerate(rounds.all) if round.device == device]
+        self._main, (self._link, *self._products) = self._module.current_stream(device), _streams(device)
+        self._buffers = _Buffers(rounds, device)
+        self._done: dict[int, Any] = {}
+        """By round, an event after its latest part."""
+        self._forked: set[Any] = set()
+
+    def run(self, alongside: Callable[[], Any] | None) -> None:
+        first, last = self._own[0], self._own[-1]
+        rounds, full = self._rounds.all, min(first + SHARD_BUFFERS - 1, last + 1)
+        try:
+            for i in range(first, last + 1 + SHARD_BUFFERS):
+                if first <= i - SHARD_BUFFERS:
+                    self._main.wait_event(self._done[i - SHARD_BUFFERS])
+                    self._work("unpack", rounds[i - SHARD_BUFFERS], self._buffers.shards(i - SHARD_BUFFERS))
+                if i <= last:
+                    self._work("pack", rounds[i], self._buffers.shards(i))
+                    self._done[i] = self._main.record_event()
+                if first <= i - OWNER_BUFFERS <= last:
+                    self._on(self._link, i - OWNER_BUFFERS, self._buffers.reply)
+                if i <= last and rounds[i].hops:
+                    self._on(self._link, i, self._buffers.send)
+                if first <= i - 1 <= last and rounds[i - 1].owned:
+                    overlaps = self._work("can_overlap", rounds[i - 1])
+                    self._on(
+                        self._products[self._rounds.streams[i - 1]] if overlaps else self._main, i - 1, self._compute
+                    )
+                # Work that nothing waits for comes after the first sends, and before the first wait for a reply.
+                for j in range(first if i == full else i, min(i, last) + 1) if i >= full else ():
+                    self._work("advance", rounds[j])
+                if i == full and alongside:
+                    alongside()
+        except BaseException:
+            for stream in self._forked:  # before the allocator can hand the buffers out again
+                self._main.wait_stream(stream)
+            raise
+
+    def _compute(self, i: int) -> None:
+        self._work("compute", self._rounds.all[i], self._buffers.owned(i), self._rounds.streams[i])
+
+    def _on(self, stream: Any, i: int, part: Callable[[int], None]) -> None:
+        """Runs a part of round `i` after the one before it."""
+        self._forked.add(stream)
+        stream.wait_event(self._done[i])
+        with self._module.stream(stream):
+            part(i)
+        self._done[i] = stream.record_event()
 
 
 class _Buffers:
     """One allocation for all of an exchange, and the collectives between its parts."""
 
-    def __init__(self, rounds: Sequence[Round], device: torch.device) -> None:
-        self._rounds, sizes = rounds, buffer_sizes(rounds)
+    def __init__(self, rounds: Rounds, device: torch.device) -> None:
+        self._rounds, sizes = rounds.all, rounds.buffers[device]
         self._parts = torch.empty(sum(sizes), dtype=torch.uint8, device=device).split_with_sizes(sizes)
 
     def shards(self, i: int) -> Tensor:
@@ -96,9 +132,7 @@ class _Buffers:
         return self.shards(i)[self._rounds[i].window]
 
     def send(self, i: int) -> None:
-        if not (hops := self._rounds[i].hops):
-            return
-        source = self.shards(i)[self._rounds[i].window]
+        hops, source = self._rounds[i].hops, self.shards(i)[self._rounds[i].window]
         for hop in hops[:-1]:
             relayed, regrouped = (self._view(i, place, sum(hop.gets)) for place in (-1, -2))
             all_to_all(hop.handle, relayed, source, hop.gets, hop.gives)

@@ -12,9 +12,9 @@ def fill_(target: Any, source: Any) -> None:
     if spec is None or not any(placement.is_partial() for placement in spec.placements):
         target.copy_(place_like(source, spec))
         return
-    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor import Partial, Replicate
 
     # Torch does not redistribute to Partial, so each rank takes an equal term of the sum.
-    terms = math.prod(spec.mesh.size(axis) for axis, x in enumerate(spec.placements) if x.is_partial("sum"))
+    terms = math.prod(spec.mesh.size(axis) for axis, x in enumerate(spec.placements) if x == Partial())
     whole = source.redistribute(spec.mesh, [Replicate() if x.is_partial() else x for x in spec.placements])
     target.to_local().copy_(whole.to_local() / terms)

@@ -1,7 +1,8 @@
 """Brings gradients to their parameters' placements, whichever ranks have them, and checks that replicas' are alike."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from operator import is_
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -12,9 +13,9 @@ from ..plan.tree import Leaf
 from .dtensor import Spec, pending_sum, place_like, placed_alike, specs_of, sum_partials_, unwrap
 from .group import all_reduce_max_
 
-Arrival: TypeAlias = list[int] | str | None
+Arrival: TypeAlias = list[int] | str | Literal[False] | None
 """How a gradient differs from its parameter: the mesh dimensions to sum it over, as bits, and a divisor; or else its
-placements, if it takes more than a sum; or None if it is missing."""
+placements, if it takes more than a sum; or None if it is missing, and False if its parameter is frozen too."""
 
 _IN_PLACE: Arrival = [0, 1]
 _SAMPLES = 64
@@ -22,19 +23,29 @@ _SAMPLES = 64
 _MOST_DIFFERENCE = 1e-2
 
 
-def arrivals_of(grads: Sequence[Any], params: list[Spec]) -> dict[int, Arrival]:
-    """For each leaf whose gradient is not simply placed as its parameter is."""
-    specs = specs_of(grads)
-    if specs == params and type(None) not in set(map(type, grads)):
-        return {}
-    found: dict[int, Arrival] = {}
-    for i, (grad, has, wants) in enumerate(zip(grads, specs, params, strict=True)):
-        if grad is None:
-            found[i] = None
-        elif not placed_alike(has, wants):
-            pending = pending_sum(has, wants)
-            found[i] = list(pending) if pending else str(has.placements)
-    return {i: arrival for i, arrival in found.items() if arrival != _IN_PLACE}
+class Arrivals:
+    """Finds the leaves whose gradients are not simply placed as their parameters are."""
+
+    def __init__(self, params: list[Spec]) -> None:
+        self._params = params
+        self._in_place = params
+        """Specs that are known to be placed so. They are usually the very objects, which compare at no cost."""
+
+    def of(self, grads: Sequence[Any], params: Sequence[Any] | None) -> dict[int, Arrival]:
+        specs = specs_of(grads)
+        if all(map(is_, specs, self._in_place)) and type(None) not in set(map(type, grads)):
+            return {}
+        found: dict[int, Arrival] = {}
+        for i, (grad, has, wants) in enumerate(zip(grads, specs, self._params, strict=True)):
+            if grad is None:
+                is_frozen = params and isinstance(params[i], torch.nn.Parameter) and not params[i].requires_grad
+                found[i] = False if is_frozen else None
+            elif not placed_alike(has, wants):
+                pending = pending_sum(has, wants)
+                found[i] = list(pending) if pending else str(has.placements)
+        if not (found := {i: arrival for i, arrival in found.items() if arrival != _IN_PLACE}):
+            self._in_place = specs
+        return found
 
 
 def reconcile(
@@ -46,15 +57,17 @@ def reconcile(
     """
     by_rank = {rank: own.get(leaf.index, _IN_PLACE) for rank, own in arrivals.items()}
     ranks = layout.mesh_ranks if (layout := leaf.layout) else tuple(by_rank)
-    if layout and all(by_rank[rank] is None for rank in ranks):  # ranks outside its mesh may hold a copy
+    if layout and not any(by_rank[rank] for rank in ranks):  # ranks outside its mesh may hold a copy
         ranks, layout, replicated = tuple(by_rank), None, True
-    if not (has := [rank for rank in ranks if by_rank[rank] is not None]):
+    if not (has := [rank for rank in ranks if by_rank[rank]]):
         return None
     arrival, where = by_rank[has[0]], f"grads leaf {leaf.path!r}"
     for rank in (rank for rank in has if by_rank[rank] != arrival):
         raise ValueError(f"{where} has different placements on ranks {has[0]} and {rank}. Give it the same on all.")
     if len(has) == len(ranks):
         return arrival
+    for rank in (rank for rank in ranks if by_rank[rank] is False):
+        raise ValueError(f"{where} is frozen on rank {rank}, but not on rank {has[0]}. Freeze it on all ranks or none.")
     where += f" is None on some ranks, such as {next(x for x in ranks if x not in has)}, but not on rank {has[0]}"
     if overwritten:
         cause = "update_ has nowhere to write its update there"
@@ -82,7 +95,7 @@ def local_gradients(
         leaf = leaves[i]
         if isinstance(arrival, str):
             (local[i],) = unwrap([place_like(grads[i], params[i])])
-        elif arrival is not None:
+        elif arrival:
             if local[i] is None:
                 local[i] = torch.zeros(leaf.local_shape, dtype=leaf.dtype, device=leaf.device)
             if arrival[0]:  # in a copy, since the caller's gradient must stay as it is

@@ -1,6 +1,6 @@
 """Which matrices must be exchanged, and the owner of each: the rank that computes on it for the others."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from ..plan.matrices import Block
 from ..plan.plan import Fusion, Pass, Phase, Plan
 from .costs import flops
 from .group import covering
+from .state import Owners
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +21,11 @@ class Exchange(Pass):
 
     rounds: LruCache[Any] = field(default_factory=lambda: LruCache(4))
     """By the settings that they were planned for."""
+
+
+@dataclass(frozen=True, eq=False)
+class Alongside(Pass):
+    """Elementwise work that runs in the middle of the exchange that follows it, while the first rounds are away."""
 
 
 class Assignment(NamedTuple):
@@ -39,14 +45,17 @@ def distribute(plan: Plan) -> Plan:
     """Splits each of the planner's passes into this rank's own work and an exchange."""
     phases = list[Phase]()
     for phase in plan.phases:
-        if not isinstance(phase, Pass):
+        if not isinstance(phase, Pass) or not any(fusion.leaf.layout for fusion in phase.fusions):
             phases.append(phase)
             continue
         fusions = list(map(_divided, phase.fusions))
-        if local := tuple(_without_foreign_matrices(fusion) for fusion in fusions if not fusion.travels):
+        local = tuple(fusion for fusion in fusions if not fusion.travels)
+        if len(local) == len(fusions):
             phases.append(Pass(local))
-        if exchanged := tuple(fusion for fusion in fusions if fusion.travels):
-            phases.append(Exchange(exchanged))
+            continue
+        parts = [Pass(tuple(x for x in local if x.matrix)), Alongside(tuple(x for x in local if not x.matrix))]
+        phases += [part for part in parts if part.fusions]
+        phases.append(Exchange(tuple(fusion for fusion in fusions if fusion.travels)))
     groups = covering(leaf.layout.group for leaf in plan.leaves if leaf.layout)
     return replace(plan, phases=tuple(phases), groups=groups)
 
@@ -57,29 +66,35 @@ def layout_of(fusion: Fusion) -> Layout:
 
 
 def _divided(fusion: Fusion) -> Fusion:
-    """With the blocks that this rank alone holds, in its shard's rows, apart from those that are exchanged."""
-    if not (fusion.matrix and (layout := fusion.leaf.layout)):
+    """With all its blocks exchanged or, if each lies whole on one rank, with this rank's in the rows of its shard."""
+    if not ((matrix := fusion.matrix) and (layout := fusion.leaf.layout)):
         return fusion
-    local, exchanged = [], []
-    for block in fusion.matrix.global_blocks:
-        mine = []
-        for part in block.split():
-            held = layout.held_in(part.start, part.stop)
-            if layout.replicas > 1 or np.count_nonzero(held) > 1:
-                exchanged.append(part)
-            elif held[layout.shard_group.me]:
-                mine.append(part)
-        if mine:
+    parts = [block.split() for block in matrix.global_blocks]
+    is_cut = any(np.count_nonzero(layout.held_in(x.start, x.stop)) > 1 for own in parts for x in own)
+    if is_cut or layout.replicas > 1 or matrix.stage.init:
+        return replace(fusion, matrix=replace(matrix, blocks=(), travelling=tuple(x for own in parts for x in own)))
+    local = []
+    for own in parts:
+        if mine := [x for x in own if layout.held_in(x.start, x.stop)[layout.shard_group.me]]:
             start, stop = layout.local_rows(mine[0].start, mine[-1].stop)
-            local.append(replace(block, start=start, stop=stop, count=len(mine) * mine[0].count, parts=len(mine)))
-    return replace(fusion, matrix=replace(fusion.matrix, blocks=tuple(local), travelling=tuple(exchanged)))
+            local.append(replace(mine[0], start=start, stop=stop, count=len(mine) * mine[0].count, parts=len(mine)))
+    if not local:  # its matrices all lie on other ranks
+        return replace(fusion, before=fusion.uses, matrix=None, after=())
+    return replace(fusion, matrix=replace(matrix, blocks=tuple(local)))
 
 
-def _without_foreign_matrices(fusion: Fusion) -> Fusion:
-    """A leaf whose matrices all lie on other ranks is only elementwise here."""
-    if fusion.matrix and not fusion.matrix.blocks:
-        return replace(fusion, before=fusion.before + fusion.after, matrix=None, after=())
-    return fusion
+def assign_by_state(fusion: Fusion, owners: Owners) -> Iterator[Assignment]:
+    """Each block goes to the rank that holds its state, and `Block.first` then counts within that rank's part."""
+    assert fusion.matrix
+    layout, grid = layout_of(fusion), layout_of(fusion).rank_grid
+    ((my_row, my_column),) = np.argwhere(grid == layout.group.ranks[layout.group.me])
+    for block in fusion.matrix.travelling:
+        ranks = owners[next(iter(fusion.matrix.slots[block.number].values()))]
+        part, first = divmod(block.first, fusion.matrix.global_blocks[block.number].count // len(ranks))
+        ((row, column),) = np.argwhere(grid == ranks[part])
+        owner = layout.shard_group.ranks.index(grid[my_row, column])
+        replica = layout.replica_group.ranks.index(grid[row, my_column])
+        yield Assignment(fusion, replace(block, first=first), layout.held_in(block.start, block.stop), owner, replica)
 
 
 def assign(blocks: Sequence[tuple[Fusion, Block]], shared: bool) -> list[Assignment]:

@@ -2,28 +2,45 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ..plan.plan import Fusion
-from ..polar import Schedule
 from ..settings import current_workspace_limit
-from .buffers import HEADER, Box, Owned, Round, extents, make_round  # noqa: F401
-from .costs import Link, current_link, numel, worth_sharing
-from .owners import Assignment, Exchange, assign, layout_of
+from .buffers import MOST_PADDING, Round, extents, make_round
+from .costs import Link, flops, numel, worth_sharing
+from .owners import Assignment, Exchange, assign, assign_by_state, layout_of
+from .state import Owners
 
-# One round is packed and one unpacked while a third is computed. Owner buffers are busy for a shorter time.
-SHARD_BUFFERS, OWNER_BUFFERS, RELAY_BUFFERS = 3, 2, 2
-BUFFER_SHARE = 0.65
-"""Of the workspace limit. The products get the rest."""
+PRODUCT_STREAMS = 2
+"""Rounds are computed side by side, so that one's products fill the gaps in another's factorisation."""
+# One more round is on its way to or from its owners, and yet another is being packed or unpacked.
+OWNER_BUFFERS, SHARD_BUFFERS, RELAY_BUFFERS = PRODUCT_STREAMS + 1, PRODUCT_STREAMS + 2, 2
+# Of the workspace limit, at most. The products get the rest.
+_BUFFER_SHARE = 0.65
+_BUFFER_ALIGNMENT = 256
 
 # Even if one round would fit, several let the products of one hide the collectives of the next.
 _ROUNDS_TO_OVERLAP = 2
 _BYTES_WORTH_A_ROUND = 32 << 20
-# The first round's send and the last one's reply have no products to hide behind, so those rounds are shorter.
-_END_ROUND = 0.5
+# The first round's send has no products to hide behind, so that round is shorter. The last gets the cheap matrices.
+_FIRST_ROUND = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Rounds:
+    """An exchange on one rank."""
+
+    all: tuple[Round, ...]
+    streams: tuple[int, ...]
+    """For each round, which of the `PRODUCT_STREAMS` computes it."""
+    buffers: dict[torch.device, list[int]]
+    """The bytes of the shard, owner and relay buffers. Rounds take turns at the first two kinds."""
+    scratch: int
+    """The bytes that the products may take."""
 
 
 class Batch(NamedTuple):
@@ -40,49 +57,66 @@ def wire_is_16_bits(device: torch.device) -> bool:
 def wire_dtype(fusion: Fusion) -> torch.dtype:
     """The same on every backend, so that ranks agree. Matrices that share a shard would have to share its scale."""
     assert fusion.matrix
-    narrow = isinstance(fusion.matrix.stage.identity, Schedule) and fusion.matrix.travelling[0].count == 1
+    narrow = bool(fusion.matrix.stage.schedule) and fusion.matrix.travelling[0].count == 1
     narrow = narrow and fusion.leaf.dtype != torch.float64 and wire_is_16_bits(fusion.leaf.device)
     return torch.float16 if narrow else fusion.leaf.work_dtype
 
 
-def rounds_of(exchange: Exchange, reproducible: bool = True) -> tuple[Round, ...]:
-    """Replicas recompute a matrix only if they are `reproducible`: known to get the same bits from the same work."""
-    limit, link = current_workspace_limit(), current_link() if reproducible else None
-
-    def plan() -> tuple[Round, ...]:
-        batches = batches_of(exchange, limit, link)
-        last = {x.fusion.leaf.index: i for i, batch in enumerate(batches) for x in batch.assignments}
-        completes: list[list[int]] = [[] for _ in batches]
-        for leaf, i in last.items():
-            completes[i].append(leaf)
-        return tuple(make_round(x.assignments, x.dtype, tuple(own)) for x, own in zip(batches, completes, strict=True))
-
-    key = limit, link, wire_is_16_bits(exchange.fusions[0].leaf.device)
-    return exchange.rounds.get(key, plan)  # type: ignore[no-any-return]
-
-
-def batches_of(exchange: Exchange, limit: int, link: Link | None) -> list[Batch]:
+def rounds_of(exchange: Exchange, link: Link | None, owners: Owners) -> Rounds:
     """Without a link, replicas share every matrix."""
+    limit = current_workspace_limit()
+    key = limit, link, owners, wire_is_16_bits(exchange.fusions[0].leaf.device)
+    return exchange.rounds.get(key, lambda: _rounds(batches_of(exchange, limit, link, owners), limit))  # type: ignore[no-any-return]
+
+
+def _rounds(batches: Sequence[Batch], limit: int) -> Rounds:
+    last = {x.fusion.leaf.index: i for i, batch in enumerate(batches) for x in batch.assignments}
+    completes: list[list[int]] = [[] for _ in batches]
+    for leaf, i in last.items():
+        completes[i].append(leaf)
+    rounds = tuple(make_round(x.assignments, x.dtype, tuple(own)) for x, own in zip(batches, completes, strict=True))
+
+    streams, loads = [], np.zeros(PRODUCT_STREAMS)
+    buffers: dict[torch.device, list[int]] = {}
+    for i, round in enumerate(rounds):
+        streams.append(int(loads.argmin()))
+        loads[streams[-1]] += sum(flops(owned.block) for owned in round.owned)
+        needs = {i % SHARD_BUFFERS: sum(round.windows)}
+        if round.hops:
+            needs[SHARD_BUFFERS + i % OWNER_BUFFERS] = sum(round.hops[-1].gets)
+            needs[-1] = needs[-2] = max((sum(hop.gets) for hop in round.hops[:-1]), default=0)
+        sizes = buffers.setdefault(round.device, [0] * (SHARD_BUFFERS + OWNER_BUFFERS + RELAY_BUFFERS))
+        for place, size in needs.items():
+            sizes[place] = max(sizes[place], -(-size * round.dtype.itemsize // _BUFFER_ALIGNMENT) * _BUFFER_ALIGNMENT)
+    # It must not depend on the rank, or replicas could batch their matrices differently and round differently.
+    return Rounds(rounds, tuple(streams), buffers, max(1, int(limit * (1 - _BUFFER_SHARE))))
+
+
+def batches_of(exchange: Exchange, limit: int, link: Link | None, owners: Owners) -> list[Batch]:
     alike: dict[tuple[object, ...], list[Fusion]] = defaultdict(list)
-    for fusion in exchange.fusions:
-        layout = layout_of(fusion)
-        alike[fusion.leaf.device, wire_dtype(fusion), layout.mesh_shape, layout.mesh_ranks, layout.cut_axes].append(
-            fusion
-        )
-    relays = not all(layout_of(fusion).shards_meet_directly for fusion in exchange.fusions)
-    most = int(limit * BUFFER_SHARE) // (SHARD_BUFFERS + OWNER_BUFFERS + RELAY_BUFFERS * relays)
-    return [batch for fusions in alike.values() for batch in _batches(fusions, most, link)]
+    for fusion in sorted(exchange.fusions, key=lambda fusion: fusion.leaf.device.type):
+        layout, has_state = layout_of(fusion), bool(fusion.matrix and any(fusion.matrix.slots))
+        groups = layout.mesh_shape, layout.mesh_ranks, layout.cut_axes
+        alike[fusion.leaf.device, wire_dtype(fusion), groups, has_state].append(fusion)
+    layouts = [layout_of(fusions[0]) for fusions in alike.values()]
+    buffers = SHARD_BUFFERS + OWNER_BUFFERS * any(layout.shards > 1 for layout in layouts)
+    buffers += RELAY_BUFFERS * (not all(layout.shards_meet_directly for layout in layouts))
+    most = int(limit * _BUFFER_SHARE) // buffers
+    return [batch for fusions in alike.values() for batch in _batches(fusions, most, link, owners)]
 
 
-def _batches(fusions: Sequence[Fusion], most: int, link: Link | None) -> list[Batch]:
+def _batches(fusions: Sequence[Fusion], most: int, link: Link | None, owners: Owners) -> list[Batch]:
     """For leaves that use the same groups and dtype. No buffer passes `most` bytes, unless one matrix alone does."""
     layout, dtype, device = layout_of(fusions[0]), wire_dtype(fusions[0]), fusions[0].leaf.device
+    if fusions[0].matrix and any(fusions[0].matrix.slots):
+        assignments = [x for fusion in fusions for x in assign_by_state(fusion, owners)]
+        return [Batch(dtype, own) for own in _cut(sorted(assignments, key=lambda x: -flops(x.block)), dtype, most)]
     blocks = [(fusion, block) for fusion in fusions if fusion.matrix for block in fusion.matrix.travelling]
     shared = np.full(len(blocks), layout.replicas > 1)
     if layout.replicas > 1 and link:
         shared = worth_sharing([block for _, block in blocks], layout, link, dtype.itemsize, most, device)
         # A user's function may be random.
-        shared |= [not (x.matrix and isinstance(x.matrix.stage.identity, Schedule)) for x, _ in blocks]
+        shared |= [not (x.matrix and x.matrix.stage.schedule) for x, _ in blocks]
     gathered, recomputed = (
         _cut(assign([pair for pair, own in zip(blocks, shared, strict=True) if own == kind], kind), dtype, most)
         for kind in (True, False)
@@ -104,28 +138,31 @@ def _cut(assignments: Sequence[Assignment], dtype: torch.dtype, most: int) -> li
         starts.append(queued[place := (assignment.owner, assignment.replica)])
         queued[place] += numel(assignment.block) * dtype.itemsize
     busiest, replicas = max(queued.values()), len({replica for _, replica in queued})
-    # An owner's last matrix of a round may start just before the cut, and a shard buffer has a window for each replica.
     largest = max(numel(x.block) for x in assignments) * dtype.itemsize
+    # A shard buffer has a window for each replica, and a round is best a whole number of the largest matrices.
     size = min(most // replicas, max(busiest / _ROUNDS_TO_OVERLAP, _BYTES_WORTH_A_ROUND))
     size = max(size // largest, 1) * largest if size > largest else size
     rounds: dict[int, list[Assignment]] = defaultdict(list)
     for assignment, start in zip(assignments, starts, strict=True):
-        rounds[int(start / max(size, 1) + 1 - _END_ROUND)].append(assignment)
-    return [part for _, whole in sorted(rounds.items()) for part in _fitted(whole, dtype, most)]
+        rounds[int(start / max(size, 1) + 1 - _FIRST_ROUND)].append(assignment)
+    return [part for _, whole in sorted(rounds.items()) for part in _fitted(whole, dtype, most, replicas)]
 
 
-def _fitted(assignments: list[Assignment], dtype: torch.dtype, most: int) -> Iterator[list[Assignment]]:
-    """The assignments in order, cut wherever some rank's buffer would pass `most` bytes."""
-    batch: list[Assignment] = []
-    owned: dict[tuple[int, int | None], int] = defaultdict(int)
-    held = np.zeros_like(assignments[0].held)
-    for assignment in assignments:
-        sizes, place = extents(assignment.held, dtype) * dtype.itemsize, (assignment.owner, assignment.replica)
-        overfull = owned[place] and owned[place] + sizes.sum() > most
-        if batch and (overfull or (held + sizes).max() > most):
-            yield batch
-            batch, owned, held = [], defaultdict(int), np.zeros_like(held)
-        batch.append(assignment)
-        owned[place] += sizes.sum()
-        held += sizes
-    yield batch
+def _fitted(assignments: list[Assignment], dtype: torch.dtype, most: int, replicas: int) -> Iterator[list[Assignment]]:
+    """The assignments in order, cut before a buffer passes `most` bytes: if possible, where replicas are even."""
+    while assignments:
+        owned: dict[tuple[int, int | None], int] = defaultdict(int)
+        windows: dict[int | None, int] = defaultdict(int)
+        held, fits, even = np.zeros_like(assignments[0].held), 0, 0
+        for assignment in assignments:
+            sizes, place = extents(assignment.held, dtype) * dtype.itemsize, (assignment.owner, assignment.replica)
+            if fits and ((owned[place] and owned[place] + sizes.sum() > most) or (held + sizes).max() > most):
+                fits = even or fits
+                break
+            owned[place] += sizes.sum()
+            windows[assignment.replica] += sizes.sum()
+            held += sizes
+            fits += 1
+            even = fits if max(windows.values()) * replicas <= MOST_PADDING * sum(windows.values()) else even
+        yield assignments[:fits]
+        assignments = assignments[fits:]

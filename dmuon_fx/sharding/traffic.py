@@ -12,6 +12,7 @@ from .costs import current_link, flops
 from .group import gather_steps
 from .owners import Assignment, Exchange, layout_of
 from .rounds import batches_of, rounds_of
+from .state import choose_owners
 
 
 class Traffic(NamedTuple):
@@ -28,7 +29,8 @@ class Traffic(NamedTuple):
 
 def traffic(plan: Plan) -> Traffic:
     counts: Counter[str] = Counter()
-    for round in (round for exchange in _exchanges(plan) for round in rounds_of(exchange)):
+    link, owners = current_link(), choose_owners(plan)
+    for round in (round for exchange in _exchanges(plan) for round in rounds_of(exchange, link, owners).all):
         for hop in round.hops:
             both_ways = sum(hop.gives) - hop.gives[hop.me] + sum(hop.gets) - hop.gets[hop.me]
             counts.update(all_to_alls=2, bytes_sent=both_ways * round.dtype.itemsize)
@@ -39,8 +41,8 @@ def traffic(plan: Plan) -> Traffic:
 
 
 def assignments_of(plan: Plan) -> list[Assignment]:
-    limit, link = current_workspace_limit(), current_link()
-    batches = (batch for exchange in _exchanges(plan) for batch in batches_of(exchange, limit, link))
+    limit, link, owners = current_workspace_limit(), current_link(), choose_owners(plan)
+    batches = (batch for exchange in _exchanges(plan) for batch in batches_of(exchange, limit, link, owners))
     return [assignment for batch in batches for assignment in batch.assignments]
 
 

@@ -43,8 +43,13 @@ def randn(shapes, device, dtype=torch.float64):
     return {path: torch.randn(shape, dtype=dtype).to(device) for path, shape in shapes.items()}
 
 
+def alone(*parts):
+    """A chain that a rank may also run on whole tensors, to compare with."""
+    return fx.chain(fx.independent(), *parts)
+
+
 def recipe(**options):
-    return fx.chain(fx.segment_clip(1.0), fx.muon(0.02, weight_decay=0.1, **options))
+    return alone(fx.segment_clip(1.0), fx.muon(0.02, weight_decay=0.1, **options))
 
 
 def assert_matches(actual, expected, tolerance=1e-8):
@@ -101,7 +106,8 @@ def collectives(before=lambda: None):
         def call(*args, group, **options):
             assert not options.get("async_op"), "two communicators could be in flight at once"
             ranks = dist.get_process_group_ranks(group)
-            calls.append(Collective(name, ranks, bytes_of(ranks.index(dist.get_rank()), *args, **options)))
+            moved = bytes_of(ranks.index(dist.get_rank()), *args, **options)
+            calls.append(Collective(name, ranks, moved, args[0].dtype))
             before()
             return original(*args, group=group, **options)
 
@@ -123,6 +129,7 @@ class Collective(NamedTuple):
     name: str
     ranks: list[int]
     bytes: int
+    dtype: torch.dtype
 
 
 def named(calls, *prefixes):

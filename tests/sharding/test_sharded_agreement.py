@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
-from sharded import assert_matches, assert_replicas_identical, local, mesh_of, randn, recipe, shard
+from sharded import alone, assert_matches, assert_replicas_identical, local, mesh_of, randn, recipe, shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import dmuon_fx as fx
@@ -156,7 +156,7 @@ def test_replicas_whose_gradients_were_not_averaged_are_refused(device):
 
 @on_ranks(2)
 def test_a_gradient_to_write_over_that_one_rank_lacks_is_refused_on_all(device):
-    tx, whole = fx.segment_clip(1.0, segments="all"), randn(SHAPES, device)
+    tx, whole = alone(fx.segment_clip(1.0, segments="all")), randn(SHAPES, device)
     params, grads = by_rows(whole, device), by_rows(whole, device) | {"v": None}
     tx.update_(grads, state := tx.init(params), params)
     assert_matches(grads, tx.update(whole | {"v": None}, tx.init(whole), whole)[0])
@@ -167,7 +167,7 @@ def test_a_gradient_to_write_over_that_one_rank_lacks_is_refused_on_all(device):
 
 @on_ranks(2, gpu=(2,))
 def test_a_placement_may_change_in_a_step_where_another_rank_has_no_gradient(device):
-    mesh, tx = mesh_of(device), fx.chain(fx.segment_clip(1e3), fx.scale_by_lr(1.0))
+    mesh, tx = mesh_of(device), alone(fx.segment_clip(1e3), fx.scale_by_lr(1.0))
     ones = torch.ones(3, device=device)
     params = {"gain": shard(0 * ones, mesh, Replicate())}
     tx.step_({"gain": shard(ones, mesh, Replicate())}, state := tx.init(params), params)

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from ranks import on_ranks
 from sharded import (
+    alone,
     assert_matches,
     assert_replicas_identical,
     collectives,
@@ -97,7 +98,7 @@ def test_an_infinity_on_one_rank_skips_the_step_on_all(device, path):
 @pytest.mark.parametrize("guarded", [True, False])
 @on_ranks(2, 3, gpu=(2,))
 def test_a_gradient_missing_on_some_ranks_is_zero_there_and_missing_on_all_changes_nothing(device, guarded):
-    tx = recipe() if guarded else fx.chain(fx.momentum(), fx.segment_clip(0.1), fx.adamw_update(0.1, weight_decay=0.1))
+    tx = recipe() if guarded else alone(fx.momentum(), fx.segment_clip(0.1), fx.adamw_update(0.1, weight_decay=0.1))
     whole = randn(SHAPES | {"unused": (6, 4), "unused_bias": (6,)}, device)
     params = by_rows(whole, device)
     state, expected = tx.init(params), tx.init(whole)
@@ -226,3 +227,19 @@ def test_bad_input_is_refused_on_every_rank_with_nothing_written(device):
     with pytest.raises(RuntimeError, match="cannot be differentiated"):
         tx.update({"w": params["w"].clone().requires_grad_()}, state, params)
     assert_matches([params, state], [whole, optree.tree_map(torch.zeros_like, tx.init(whole))], 0)
+
+
+@pytest.mark.parametrize("call", ["step_", "update_", "apply_updates_"])
+@on_ranks(2, gpu=(2,))
+def test_a_backward_pass_that_needs_the_old_value_is_refused(device, call):
+    param, grad, other = (shard(torch.ones(4, 3, device=device), mesh_of(device), Shard(0)) for _ in range(3))
+    tx = fx.scale_by_lr(0.1)
+    written, kept = (grad, param) if call == "update_" else (param, grad)
+    stale, intact = ((other.requires_grad_() * x).sum() for x in (written, kept))
+    if call == "apply_updates_":
+        fx.apply_updates_(param, grad)
+    else:
+        getattr(tx, call)(grad, tx.init(param), param)
+    intact.backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()

@@ -4,6 +4,7 @@ import io
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -68,17 +69,36 @@ def test_each_ranks_state_survives_torch_save_with_weights_only(device, layout):
     assert_matches(train(run, [3]), train(start("plain"), range(4)))
 
 
-def test_the_fsdp2_example_resumes_on_another_world_size(tmp_path):
-    def torchrun(ranks, *arguments):
-        launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-        loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        example = [Path(__file__).parents[2] / "examples/train_fsdp2.py", "--device=cpu", "--width=32", "--steps=12"]
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
-        done = subprocess.run([*launcher, *loopback, *example, *arguments], env=environment, capture_output=True)
-        assert done.returncode == 0, done.stderr.decode()
-        return {int(line.split()[1]): float(line.split()[-1]) for line in done.stdout.splitlines() if b"loss" in line}
+def torchrun(example, ranks, *arguments):
+    """By step, the figures on the example's lines of the form `step 3 loss 2.5`."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [*launcher, *loopback, Path(__file__).parents[2] / "examples" / example, "--device=cpu", *arguments]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    lines = [line.split() for line in done.stdout.splitlines() if line.startswith("step ")]
+    return {int(words[1]): dict(zip(words[2::2], map(float, words[3::2]), strict=True)) for words in lines}
 
-    unbroken = torchrun(2, f"--checkpoints={tmp_path}", "--save-every=8", "--log-every=1")
-    resumed = torchrun(1, f"--checkpoints={tmp_path}", "--save-every=8", "--log-every=1")
-    assert unbroken[12] < unbroken[1] - 0.5
-    assert resumed == pytest.approx({step: unbroken[step] for step in range(9, 13)}, abs=5e-3)
+
+@pytest.mark.slow
+def test_the_fsdp2_example_resumes_on_another_world_size(tmp_path):
+    flags = ["--width=32", "--steps=12", f"--checkpoints={tmp_path}", "--save-every=8", "--log-every=1"]
+    unbroken, resumed = (torchrun("train_fsdp2.py", ranks, *flags) for ranks in (2, 1))
+    assert unbroken[12]["loss"] < unbroken[1]["loss"] - 0.5
+    assert resumed == {step: pytest.approx(unbroken[step], abs=5e-3) for step in range(9, 13)}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("torchtitan"), reason="needs torchtitan")
+@pytest.mark.parametrize(
+    ("model", "first", "second"),
+    [("moe", (4, "--pp=2", "--ep=2"), (2,)), ("llama3", (2,), (2, "--pp=2", "--schedule=Interleaved1F1B"))],
+)
+def test_the_torchtitan_example_resumes_on_another_split(tmp_path, model, first, second):
+    (tmp_path / "text").write_text("a short text repeats. " * 100)
+    flags = [tmp_path / "text", f"--model={model}", "--width=32", "--context=16", "--steps=6", "--save-every=4"]
+    flags += ["--batch=8", f"--checkpoints={tmp_path}"]
+    unbroken, resumed = (torchrun("train_torchtitan.py", *split, *flags) for split in (first, second))
+    assert unbroken[6]["loss"] < unbroken[1]["loss"] - 0.2 and unbroken[5]["norm"] > 1
+    assert resumed == {step: pytest.approx(unbroken[step], rel=1e-3) for step in (5, 6)}

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
-from sharded import assert_matches, assert_steps_match, mesh_of, randn, recipe, shard, wire_in_16_bits
+from sharded import alone, assert_matches, assert_steps_match, mesh_of, randn, recipe, shard, wire_in_16_bits
 from test_sharded_layouts import READINGS, SHAPES, scattered
 from test_sharded_rows import ATTENTION, both
 from torch.distributed.tensor import Replicate, Shard
@@ -51,7 +51,7 @@ def kernels(device, backend=None):
 @on_ranks(2, 4, gpu=(2,))
 def test_random_layouts_give_the_single_result_and_only_odd_readings_leave_the_kernels(device, seed):
     whole = randn(SHAPES | {"experts": (2, 4, 6), "grouped_experts": (1, 2, 4, 3)}, device, torch.float32)
-    tx = fx.chain(fx.segment_clip(1.0), fx.muon_update(0.02, weight_decay=0.1, scale="original", matrices=READINGS))
+    tx = alone(fx.segment_clip(1.0), fx.muon_update(0.02, weight_decay=0.1, scale="original", matrices=READINGS))
     with kernels(device) as eager, fx.workspace_limit([4000, 1 << 30][seed]):
         assert_steps_match(tx, whole, scattered(whole, device, seed), 2e-2, steps=1 + seed, single=OnTorch(tx))
     assert eager.keys() <= {"shuffled", "grouped_experts"}
@@ -72,7 +72,7 @@ def test_a_leaf_whose_blocks_stay_home_or_span_rounds_keeps_all_its_state(device
     whole, mesh = randn({"qkv": (32, 16), "experts": (3, 8, 16)}, device, torch.float32), mesh_of(device)
     params = {"qkv": shard(whole["qkv"], mesh, Shard(0)), "experts": shard(whole["experts"], mesh, Shard(2))}
     polar = fx.newton_schulz(matrices={"qkv": fx.RowBlocks(8, 16, 8)})
-    tx = fx.chain(fx.scale_by_adam(name="before"), polar, fx.momentum(), fx.segment_clip(1.0), fx.scale_by_lr(0.1))
+    tx = alone(fx.scale_by_adam(name="before"), polar, fx.momentum(), fx.segment_clip(1.0), fx.scale_by_lr(0.1))
     with kernels(device) as eager, fx.workspace_limit(1):
         assert_steps_match(tx, whole, params, 2e-2, single=OnTorch(tx))
     assert not eager

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from ranks import on_ranks
 from sharded import (
+    alone,
     assert_matches,
     assert_replicas_identical,
     assert_steps_match,
@@ -66,7 +67,7 @@ def scattered(whole, device, seed):
 @on_ranks(2, 3, 4, gpu=(2,))
 def test_random_layouts_and_readings_give_the_single_result_under_any_workspace_limit(device, seed):
     whole = randn(SHAPES, device)
-    tx = fx.chain(fx.segment_clip(1.0), fx.muon_update(0.02, weight_decay=0.1, scale="original", matrices=READINGS))
+    tx = alone(fx.segment_clip(1.0), fx.muon_update(0.02, weight_decay=0.1, scale="original", matrices=READINGS))
     with fx.workspace_limit([1, 8000, 30000, 1 << 30][seed]):
         assert_steps_match(tx, whole, scattered(whole, device, seed))
 
@@ -117,7 +118,7 @@ def test_every_kind_of_stage_gives_the_single_result(device):
         whole = getattr(total["conv"], "full_tensor", total["conv"].clone)()
         return total | {"conv": whole}, {"sum": total, "peak": updates["seven"].max()}
 
-    tx = fx.chain(
+    tx = alone(
         fx.matrixwise(lambda x: x - x.mean(-2, keepdim=True), matrices=READINGS),
         fx.momentum(),
         fx.normwise(lambda norms: norms.mean() / (norms + 1)),
@@ -153,7 +154,7 @@ def test_local_experts_do_not_travel_and_clipping_adds_no_collective(device):
     whole = randn({f"{i}.experts": (4, 6, 5) for i in range(5)}, device)
     params = {path: shard(value, mesh_of(device), Shard(0)) for path, value in whole.items()}
     found = []
-    for tx in (fx.muon(0.1), fx.chain(fx.segment_clip(1.0, segments=lambda path, _: path), fx.muon(0.1))):
+    for tx in (fx.muon(0.1), alone(fx.segment_clip(1.0, segments=lambda path, _: path), fx.muon(0.1))):
         with collectives() as calls:
             tx.step_(params, tx.init(params), params)
         found.append([call.name for call in calls])
@@ -237,7 +238,7 @@ def test_a_mesh_of_two_dimensions_on_part_of_the_world_needs_no_group_of_its_own
         params = {path: shard(x, mesh, *random_placements(rng, mesh, x.ndim)) for path, x in whole.items()}
         params["five"] = shard(whole["five"], mesh, Shard(1), Shard(0))
         params["seven"] = shard(whole["seven"], mesh, Replicate(), Replicate())
-        tx = fx.chain(fx.segment_clip(1.0), fx.muon_update(0.02, matrices=READINGS))
+        tx = alone(fx.segment_clip(1.0), fx.muon_update(0.02, matrices=READINGS))
         with collectives(), fx.workspace_limit([1 << 30, 8000, 1][seed]):
             tx.step_({path: x.sin() for path, x in params.items()}, tx.init(params), params)
         tx.step_({path: x.sin() for path, x in whole.items()}, tx.init(whole), whole)

@@ -9,8 +9,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 import dmuon_fx as fx
 from benchmarks.sharding import dtensor, fake_world, llama_3_8b
-from dmuon_fx.sharding.costs import flops, link_rates
-from dmuon_fx.sharding.exchange import buffer_sizes
+from dmuon_fx.sharding.costs import current_link, flops, link_rates
 from dmuon_fx.sharding.owners import Exchange
 from dmuon_fx.sharding.rounds import rounds_of
 from dmuon_fx.sharding.traffic import assignments_of, flops_by_rank, traffic
@@ -32,7 +31,8 @@ def plan_on(rank, replicas, shards):
 
 
 def buffer_bytes(plan):
-    return sum(buffer_sizes(rounds_of(next(phase for phase in plan.phases if isinstance(phase, Exchange)))))
+    exchange = next(phase for phase in plan.phases if isinstance(phase, Exchange))
+    return sum(map(sum, rounds_of(exchange, current_link(), {}).buffers.values()))
 
 
 @pytest.mark.parametrize("ranks", [8, 64, 256, 1024])

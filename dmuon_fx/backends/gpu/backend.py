@@ -13,6 +13,7 @@ from ...plan.plan import Fusion, Pass, Phase, Read, Reduce
 from ...settings import current_workspace_limit
 from ...sharding.exchange import ExchangeWorker
 from ...sharding.owners import Exchange
+from ...sharding.rounds import Rounds
 from ..lowering import split_by_kernels
 from ..merge import Merged, merge_reductions
 from ..operands import StepProgram, Target
@@ -21,7 +22,7 @@ from ..step import NewState, Step
 from ..torch.backend import TorchBackend
 from .exchange import ExchangePrograms, GpuWorker
 from .functions import FunctionPrograms
-from .reads import ReadProgram, runs_rules
+from .reads import ReadProgram, RuleProgram, has_kernel_rules, runs_rules
 from .reductions import BucketReductions, running
 
 
@@ -39,19 +40,23 @@ class GpuBackend:
         return self._prepared.get(self.step.plan, None, lambda: merge_reductions(self.step))
 
     def run_read(self, read: Read) -> list[NewState]:
-        program = self._prepared.get(read, self.step.forms(read), lambda: self._prepare_read(read, self.step))
-        return (
-            program.reduce(self.step)
-            if program.has_rules
-            else self._reduce(read, program.sums(self.step), program.rest)
-        )
+        step = self.step
+        program = step.attempt(self._prepared.get, read, step.forms(read), lambda: self._prepare_read(read, step))
+        if program and program.rules:
+            return step.attempt(program.rules.reduce, step) or []
+        sums = step.attempt(lambda: self._with_rest(program.sums(step), program.rest))
+        if sums is None or not (step.shards and has_kernel_rules(step, read)):
+            return run_reductions(step, read, sums)
+        totals = step.shards.total(sums).contiguous()
+        rules = step.attempt(self._prepared.get, read, "rules", lambda: RuleProgram.of_totals(step, read, self.kernels))
+        return step.attempt(lambda: rules.reduce(step, totals)) or []
 
-    def _reduce(self, read: Read, sums: Tensor | None, rest: Read) -> list[NewState]:
-        """From the kernels' sums, if they took any leaves, and the rest."""
-        if sums is None or rest.fusions:
-            others = TorchBackend(self.step).sums(rest)
-            sums = others if sums is None else sums + others
-        return run_reductions(self.step, read, sums)
+    def _with_rest(self, sums: Tensor | None, rest: Read) -> Tensor:
+        """The kernels' sums, if they took any leaves, and those of the rest."""
+        if sums is not None and not rest.fusions:
+            return sums
+        others = TorchBackend(self.step).sums(rest)
+        return others if sums is None else sums + others
 
     def run_pass(self, phase: Pass) -> None:
         program, functions, rest = self._prepared.get(
@@ -63,11 +68,9 @@ class GpuBackend:
         if rest.fusions:
             TorchBackend(self.step).run_pass(rest)
 
-    def worker(self, exchange: Exchange) -> ExchangeWorker:
-        step = self.step
-        programs = self._prepared.get(
-            exchange, self.step.forms(exchange), lambda: ExchangePrograms(step, self.kernels, exchange)
-        )
+    def worker(self, exchange: Exchange, rounds: Rounds) -> ExchangeWorker:
+        step, form = self.step, (rounds, self.step.forms(exchange))
+        programs = self._prepared.get(exchange, form, lambda: ExchangePrograms(step, self.kernels, exchange, rounds))
         return GpuWorker(step, exchange, programs)
 
     def _targets(

@@ -16,6 +16,7 @@ from ...modes import vmap_size
 from ...plan.plan import Fusion, Pass, Read, Reduce
 from ..operands import GATE, PARAM, STATE, UPDATE, StepProgram, Target
 from ..outputs import Blank, Order
+from ..reduce import run_reductions
 from ..step import NewState, Step
 from ..torch.backend import TorchBackend
 from ..vmap import VmapBatch, member_bytes
@@ -42,7 +43,8 @@ class GpuVmapBackend(GpuBackend):
         with self._vmap.lower():
             program = self._program(read, self._prepare_read)
             sums = program.sums(self._whole)
-        return self._reduce(read, None if sums is None else self._batch.wrap(sums), program.rest)
+        sums = self._with_rest(None if sums is None else self._batch.wrap(sums), program.rest)
+        return run_reductions(self.step, read, sums)
 
     def run_pass(self, phase: Pass) -> None:
         step = self.step

@@ -1,137 +1,153 @@
-"""Serves an exchange's rounds on the kernels: a program each to pack, to compute and to unpack."""
+"""Serves an exchange's rounds on the kernels, with a program for each part of each round."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from ...kernels.launch import LAST, Stream
+from ...kernels.launch import LAST
 from ...kernels.pointwise.kernel import BLOCK, Pointwise
-from ...kernels.pointwise.wire import Outgoing, add_pieces
-from ...kernels.syrk.buckets import add_jobs
+from ...kernels.pointwise.wire import Outgoing, add_shards
 from ...kernels.syrk.product import Kernels
-from ...plan.plan import Fusion
-from ...settings import current_workspace_limit
+from ...sharding.buffers import HEADER, Round
 from ...sharding.exchange import ExchangeWorker
 from ...sharding.owners import Exchange
-from ...sharding.rounds import HEADER, Round, rounds_of
+from ...sharding.rounds import PRODUCT_STREAMS, Rounds
 from ..eligibility import kernel_order
 from ..lowering import Lowering
 from ..operands import BUFFER, StepProgram, deliver
 from ..outputs import Outputs
 from ..step import Step
 from ..torch.backend import TorchBackend
-from .owner import OwnerProgram
+from .owner import OwnerProgram, stored_shape
 
 
 class _Programs(NamedTuple):
     pack: StepProgram
-    compute: OwnerProgram
+    advance: StepProgram
+    compute: OwnerProgram | None
     unpack: StepProgram
-    rest: Round | None
-    """The part of the round that the kernels cannot take."""
+    rest: Round
+    """The parts of the round that are left to torch operations."""
 
 
 class GpuWorker:
     def __init__(self, step: Step, exchange: Exchange, prepared: "ExchangePrograms") -> None:
-        self.step, self.exchange, self.prepared = step, exchange, prepared
-        self.allocations = prepared.outputs.allocate()
+        self._step, self._exchange, self._prepared = step, exchange, prepared
+        self._allocations = prepared.outputs.allocate()
+        # On the caller's stream: memory that is allocated on another stays in that stream's pool.
+        self._arenas = [torch.empty(size, dtype=torch.uint8, device=prepared.device) for size in prepared.arenas]
 
     @cached_property
-    def eager(self) -> ExchangeWorker:
-        return TorchBackend(self.step).worker(self.exchange)
+    def _torch(self) -> ExchangeWorker:
+        return TorchBackend(self._step).worker(self._exchange, self._prepared.rounds)
 
-    def pack(self, round: Round, sent: Tensor) -> None:
-        programs = self.prepared.rounds[round]
-        programs.pack.launch(self.step, self.allocations, sent)
-        if programs.rest:
-            self.eager.pack(programs.rest, sent)
+    def pack(self, round: Round, shards: Tensor) -> None:
+        programs = self._prepared.programs[round]
+        programs.pack.launch(self._step, self._allocations, shards)
+        if programs.rest.sent:
+            self._torch.pack(programs.rest, shards)
 
-    def compute(self, round: Round, received: Tensor, replied: Tensor) -> None:
-        programs = self.prepared.rounds[round]
-        programs.compute.run(received, replied)
-        if programs.rest:
-            self.eager.compute(programs.rest, received, replied)
+    def advance(self, round: Round) -> None:
+        self._prepared.programs[round].advance.launch(self._step, self._allocations)
 
-    def unpack(self, round: Round, returned: Tensor) -> None:
-        programs = self.prepared.rounds[round]
-        programs.unpack.launch(self.step, self.allocations, returned)
-        if programs.rest:
-            self.eager.unpack(programs.rest, returned)
-        if round is next(reversed(self.prepared.rounds)):
-            deliver(self.prepared.outputs, self.allocations, self.step)
+    def can_overlap(self, round: Round) -> bool:
+        return self._prepared.overlaps[round]
+
+    def compute(self, round: Round, owned: Tensor, stream: int) -> None:
+        programs = self._prepared.programs[round]
+        if programs.compute:
+            programs.compute.run(owned, self._arenas[stream])
+        if programs.rest.owned:
+            self._torch.compute(programs.rest, owned, stream)
+
+    def unpack(self, round: Round, shards: Tensor) -> None:
+        programs = self._prepared.programs[round]
+        programs.unpack.launch(self._step, self._allocations, shards)
+        if programs.rest.returned or programs.rest.completes:
+            self._torch.unpack(programs.rest, shards)
+        if round is self._prepared.rounds.all[-1]:
+            deliver(self._prepared.outputs, self._allocations, self._step)
 
 
 class ExchangePrograms:
-    def __init__(self, step: Step, kernels: Kernels, exchange: Exchange) -> None:
-        self._kernels = kernels
-        self._fusions = {fusion.leaf.index: fusion for fusion in exchange.fusions if _takes(step, fusion)}
+    def __init__(self, step: Step, kernels: Kernels, exchange: Exchange, rounds: Rounds) -> None:
+        self._kernels, self.device, self.rounds = kernels, kernels.device, rounds
+        self._all = {x.leaf.index: x for x in exchange.fusions}
+        self._fusions = {i: x for i, x in self._all.items() if not isinstance(kernel_order(step, x), str)}
         self.outputs = Outputs(kernels.device)
         """A leaf may span rounds, so outputs belong to the exchange and not to a program."""
-        self.rounds = {round: self._programs(step, round) for round in rounds_of(exchange)}
+        self.programs = {round: self._programs(step, round) for round in rounds.all}
+        self.arenas = [0] * PRODUCT_STREAMS
+        for programs, stream in zip(self.programs.values(), rounds.streams, strict=True):
+            self.arenas[stream] = max(self.arenas[stream], programs.compute.scratch if programs.compute else 0)
+        # Rounds that share an arena must share a stream too.
+        mixed = any(x.compute and x.rest.owned for x in self.programs.values())
+        self.overlaps = {round: bool(x.compute) and not mixed for round, x in self.programs.items()}
 
     def _programs(self, step: Step, round: Round) -> _Programs:
-        leaves = {*round.completes, *(piece.leaf for piece in round.returned), *(owned.leaf for owned in round.owned)}
-        others = leaves - self._fusions.keys()
-        rest, round = _only(round, others) if others else None, _only(round, self._fusions)
-        limit = current_workspace_limit() // 2  # the other half holds the buffers
-        compute = OwnerProgram(self._kernels, [(self._fusions[owned.leaf], owned) for owned in round.owned], limit)
-        return _Programs(self._pack(step, round), compute, self._unpack(step, round, limit), rest)
+        owned = [x for x in round.owned if round.scaled and stored_shape(self._all[x.leaf], x)]
+        pairs, limit = [(self._all[x.leaf], x) for x in owned], self.rounds.scratch // PRODUCT_STREAMS
+        compute = OwnerProgram(self._kernels, pairs, limit) if owned else None
+        rest = replace(self._only(round, False), owned=tuple(x for x in round.owned if x not in owned))
+        own = self._only(round, True)
+        return _Programs(self._pack(step, own), self._advance(step, own), compute, self._unpack(step, own), rest)
+
+    def _only(self, round: Round, on_kernels: bool) -> Round:
+        """The same buffers, with only the leaves whose elementwise stages are on the kernels, or only the others."""
+        return replace(
+            round,
+            sent=tuple(shard for shard in round.sent if (shard.leaf in self._fusions) == on_kernels),
+            returned=tuple(shard for shard in round.returned if (shard.leaf in self._fusions) == on_kernels),
+            completes=tuple(leaf for leaf in round.completes if (leaf in self._fusions) == on_kernels),
+        )
 
     def _pack(self, step: Step, round: Round) -> StepProgram:
-        target, lowerings = self._lower(step, [piece.leaf for piece in round.returned], whole=False)
-        offsets = {piece[:2]: piece.offset for piece in round.sent}
-        outgoing, kept = [], []
-        for leaf, start, numel, _ in round.returned:
-            if (offset := offsets.get((leaf, start))) is not None:
-                row = Pointwise.flat(numel, BLOCK)
-                address, header = (target.address(BUFFER, 0, 2 * at) for at in (offset, offset - HEADER))
-                outgoing.append(Outgoing(row, lowerings[leaf].start(row, start), numel, address, header))
-            elif any(
-                use.slots or use.terms for use in self._fusions[leaf].before
-            ):  # another replica sends, but the state moves on
-                kept.append(Pointwise.flat(numel))
-                lowerings[leaf].start(kept[-1], start)
-        add_pieces(target.program, outgoing)
-        target.program.add_pointwise(kept, LAST)
+        target, lowerings = self._lower(step, [shard.leaf for shard in round.sent], whole=False)
+        outgoing = []
+        for leaf, start, numel, offset in round.sent:
+            kernel = Pointwise.flat(numel, BLOCK)
+            address = target.address(BUFFER, 0, round.dtype.itemsize * offset)
+            header = address._replace(offset=address.offset - 2 * HEADER)
+            outgoing.append(Outgoing(kernel, lowerings[leaf].start(kernel, start), numel, address, header))
+        if round.scaled:
+            add_shards(target.program, outgoing)
+            return target
+        for kernel, value, _, address, _ in outgoing:
+            kernel.store(address, round.dtype, value)
+        target.program.add_pointwise((x.kernel for x in outgoing), LAST)
         return target
 
-    def _unpack(self, step: Step, round: Round, limit: int) -> StepProgram:
-        target, lowerings = self._lower(step, [*(piece.leaf for piece in round.returned), *round.completes], whole=True)
-        completed, rows = [lowerings[leaf] for leaf in round.completes], []
-        for leaf, start, numel, offset in round.returned:
-            rows.append(row := Pointwise.flat(numel))
-            lowerings[leaf].finish(row, start, row.receive(target.address(BUFFER, 0, 2 * offset)))
+    def _advance(self, step: Step, round: Round) -> StepProgram:
+        others = sorted(set(round.returned) - set(round.sent))
+        others = [x for x in others if any(use.slots or use.terms for use in self._fusions[x.leaf].before)]
+        target, lowerings = self._lower(step, [shard.leaf for shard in others], whole=False)
+        kernels = [Pointwise.flat(shard.numel) for shard in others]
+        for kernel, shard in zip(kernels, others, strict=True):
+            lowerings[shard.leaf].start(kernel, shard.start)
+        target.program.add_pointwise(kernels, LAST)
+        return target
+
+    def _unpack(self, step: Step, round: Round) -> StepProgram:
+        target, lowerings = self._lower(step, [*(shard.leaf for shard in round.returned), *round.completes], whole=True)
+        kernels = [Pointwise.flat(shard.numel) for shard in round.returned]
+        for kernel, (leaf, start, _, offset) in zip(kernels, round.returned, strict=True):
+            address = target.address(BUFFER, 0, round.dtype.itemsize * offset)
+            value = kernel.receive(address) if round.scaled else kernel.load(address, round.dtype)
+            lowerings[leaf].finish(kernel, start, value)
+        completed = [lowerings[leaf] for leaf in round.completes]
         for lowering in completed:
-            if lowering.allocates:  # an empty shard has no row, but has an update
+            if lowering.allocates:  # an empty shard has no kernel, but has an update
                 lowering.new_update(0)
-        at_home = [x.job(block) for x in completed if x.fusion.matrix for block in x.fusion.matrix.blocks]
-        target.program.add_pointwise(rows, Stream(add_jobs(target.program, at_home, limit)) if at_home else LAST)
-        target.program.add_pointwise((row for x in completed for row in x.count_kernels()), LAST)
+        target.program.add_pointwise(kernels, LAST)
+        target.program.add_pointwise((kernel for x in completed for kernel in x.count_kernels()), LAST)
         return target
 
     def _lower(self, step: Step, leaves: Sequence[int], whole: bool) -> tuple[StepProgram, dict[int, Lowering]]:
         fusions = {leaf: self._fusions[leaf] for leaf in leaves}
-        uses = [
-            use for fusion in fusions.values() for use in (fusion.before + fusion.after if whole else fusion.before)
-        ]
+        uses = [use for fusion in fusions.values() for use in (fusion.uses if whole else fusion.before)]
         target = StepProgram(self._kernels, step, uses, self.outputs)
-        orders = {leaf: tuple(range(len(fusion.leaf.shape))) for leaf, fusion in fusions.items()}
-        return target, {leaf: Lowering(target, step, fusion, orders[leaf]) for leaf, fusion in fusions.items()}
-
-
-def _takes(step: Step, fusion: Fusion) -> bool:
-    return not isinstance(kernel_order(step, fusion), str)
-
-
-def _only(round: Round, leaves: Collection[int]) -> Round:
-    """The same buffers, with only these leaves' parts in them."""
-    return replace(
-        round,
-        sent=tuple(piece for piece in round.sent if piece.leaf in leaves),
-        owned=tuple(owned for owned in round.owned if owned.leaf in leaves),
-        returned=tuple(piece for piece in round.returned if piece.leaf in leaves),
-        completes=tuple(leaf for leaf in round.completes if leaf in leaves),
-    )
+        return target, {leaf: Lowering(target, step, x, tuple(range(len(x.leaf.shape)))) for leaf, x in fusions.items()}

@@ -1,45 +1,48 @@
-"""An owner's part of a round: from the pieces it received straight into the padded stacks, and back into its reply."""
+"""An owner's part of a round: from the shards it received straight into the padded stacks, and back over them."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from ...kernels.pointwise.kernel import Address
-from ...kernels.pointwise.wire import Grids
+from ...kernels.pointwise.wire import Grids, column_dimension
 from ...kernels.program import Program
 from ...kernels.syrk.buckets import Job, add_jobs
 from ...kernels.syrk.product import Kernels
 from ...plan.plan import Fusion
-from ...polar import Schedule
-from ...sharding.rounds import HEADER, Box, Owned
+from ...sharding.buffers import HEADER, Owned
+from ..eligibility import StoredMatrices
 
-_RECEIVED, _REPLIED, _GRIDS = range(3)
+_BUFFER, _GRIDS = range(2)
+
+
+def stored_shape(fusion: Fusion, owned: Owned) -> tuple[int, int] | None:
+    """The shape of a 16-bit block's one matrix as it lies in the leaf, or None if the kernels cannot find it there."""
+    assert fusion.matrix
+    shape = fusion.leaf.shape
+    stored = StoredMatrices.of(fusion.matrix.view, owned.block, shape, tuple(range(len(shape))))
+    return stored.shape if stored.dense and column_dimension(shape, stored.shape[1]) else None
 
 
 class OwnerProgram:
     def __init__(self, kernels: Kernels, matrices: Sequence[tuple[Fusion, Owned]], limit: int) -> None:
         self._program, grids = Program(kernels), Grids()
-        add_jobs(self._program, [self._job(fusion, owned, grids) for fusion, owned in matrices], limit)
-        self._grids = grids.tensor(kernels.device) if matrices else None
+        add_jobs(self._program, [self._job(fusion, owned, grids) for fusion, owned in matrices], limit, crowded=True)
+        self._grids, self.scratch = grids.tensor(kernels.device), self._program.scratch
 
-    def run(self, received: Tensor, replied: Tensor) -> None:
-        if self._grids is not None:
-            self._program.run([(received, replied, self._grids)])
+    def run(self, buffer: Tensor, arena: Tensor) -> None:
+        self._program.run([(buffer, self._grids)], arena=arena)
 
     def _job(self, fusion: Fusion, owned: Owned, grids: Grids) -> Job:
-        schedule, block, operand = fusion.matrix and fusion.matrix.stage.identity, owned.block, self._program.operand
-        assert isinstance(schedule, Schedule) and block.count == 1
-
-        def grid(boxes: Sequence[Box]) -> tuple[Address, Address, int]:
-            shape = (block.stop - block.start, *fusion.leaf.shape[1:])
-            vector, lookup, starts = grids.add(shape, block.cols, {box.corner: box.offset for box in boxes})
-            return operand(_GRIDS, lookup), operand(_GRIDS, starts), vector
-
-        received, replied = grid(owned.received), grid(owned.replied)
+        schedule, shape = fusion.matrix and fusion.matrix.stage.schedule, stored_shape(fusion, owned)
+        assert schedule and shape
+        operand, whole = self._program.operand, (owned.block.stop - owned.block.start, *fusion.leaf.shape[1:])
+        vector, lookup, starts = grids.add(whole, shape[1], {box.corner: box.offset for box in owned.boxes})
+        grid: tuple[Address, Address, int] = operand(_GRIDS, lookup), operand(_GRIDS, starts), vector
         return Job(
             schedule,
             1,
-            (block.rows, block.cols),
-            read=lambda row, _: row.gather(operand(_RECEIVED), operand(_RECEIVED, -2 * HEADER), *received),
-            write=lambda row, _, value: row.scatter(operand(_REPLIED), *replied, value),
+            shape,
+            read=lambda kernel, _: kernel.gather(operand(_BUFFER), operand(_BUFFER, -2 * HEADER), *grid),
+            write=lambda kernel, _, value: kernel.scatter(operand(_BUFFER), *grid, value),
         )

@@ -3,6 +3,7 @@
 No pass can start before the clip's coefficients exist, so a dozen small torch operations would leave the device idle.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,10 +15,11 @@ from torch import Tensor
 from ...kernels.launch import LAST
 from ...kernels.pointwise.clip import add_rule
 from ...kernels.pointwise.kernel import ARENA, Address, Pointwise
+from ...kernels.syrk.product import Kernels
 from ...plan.plan import Read, Reduce
 from ...plan.stages import SKIP
 from ..lowering import Lowering, split_by_kernels
-from ..operands import STATE, StepProgram, Target
+from ..operands import BUFFER, STATE, StepProgram, Target
 from ..step import NewState, Step
 
 
@@ -28,13 +30,17 @@ class _Results(NamedTuple):
     states: list[NewState]
 
 
+def has_kernel_rules(step: Step, read: Read) -> bool:
+    """Whether the kernels can take the read's rules. Missing gradients and other pipeline stages change the sums."""
+    on_labels = all(x.formulas and x.stage.segments is not None and not x.stage.vectors for x in read.reductions)
+    is_pipelined = step.shards and step.shards.pipeline
+    return on_labels and step.plain and step.plan.on_one_device and not step.absent and not is_pipelined
+
+
 def runs_rules(step: Step, read: Read) -> bool:
-    """Whether the kernels take the read's rules too. Other ranks and missing gradients change the sums first."""
-    on_labels = all(x.formulas and x.stage.segments is not None for x in read.reductions)
+    """Whether one program takes both the sums and the rules."""
     whole = len(read.fusions) * read.shape[0] and not split_by_kernels(read.fusions, step, on_gpu=True)[1].fusions
-    return bool(
-        on_labels and whole and step.plain and step.plan.on_one_device and not step.plan.groups and not step.absent
-    )
+    return bool(whole and not step.plan.groups and has_kernel_rules(step, read))
 
 
 class ReadProgram:
@@ -44,16 +50,21 @@ class ReadProgram:
         self.rest = replace(read, fusions=tuple(x for x in rest.fusions if x.leaf.local_shape.numel()))
         lowerings = [Lowering(target, step, *pair) for pair in taken for target in targets]
         program.program.add_pointwise((kernel for x in lowerings for kernel in x.read_kernels()), LAST)
-        self.has_rules = runs_rules(step, read)
-        self._outputs: dict[tuple[Reduce, str], tuple[int, torch.dtype]] = {}
-        self._votes = slice(0, 0)
-        self._last: _Results | None = None
-        if self.has_rules:
-            self._add_rules(step, read)
+        self.rules = RuleProgram(step, read, program, *program.finish_sums(read)) if runs_rules(step, read) else None
 
-    def _add_rules(self, step: Step, read: Read) -> None:
-        target, kernels = self._program, []
-        sums, places = target.finish_sums(read)
+    def sums(self, step: Step) -> Tensor | None:
+        """None if the kernels take none of the leaves."""
+        arena = self._program.launch(step, ())
+        return None if arena is None else self._program.sums(arena)
+
+
+class RuleProgram:
+    """Ends a program that has float64 `sums`, each with its place in the read's."""
+
+    def __init__(self, step: Step, read: Read, target: StepProgram, sums: Address, places: np.ndarray) -> None:
+        self._program, kernels = target, []
+        self._outputs: dict[tuple[Reduce, str], tuple[int, torch.dtype]] = {}
+        self._last: _Results | None = None
         voters = sum(len(x.formulas) for x in read.reductions if SKIP in x.stage.coefficients)
         first_vote = vote = target.program.reserve(voters)
         for reduce in read.reductions:
@@ -81,14 +92,15 @@ class ReadProgram:
         target.program.add_pointwise(kernels, LAST)
         self._votes = slice(first_vote, vote)
 
-    def sums(self, step: Step) -> Tensor | None:
-        """None if the kernels take none of the leaves."""
-        arena = self._program.launch(step, ())
-        return None if arena is None else self._program.sums(arena)
+    @classmethod
+    def of_totals(cls, step: Step, read: Read, kernels: Kernels) -> "RuleProgram":
+        """For sums over all ranks, which `reduce` is given."""
+        target = StepProgram(kernels, step, (), read=read, rules=read.reductions)
+        return cls(step, read, target, target.address(BUFFER, 0), np.arange(math.prod(read.shape)))
 
-    def reduce(self, step: Step) -> list[NewState]:
+    def reduce(self, step: Step, *totals: Tensor) -> list[NewState]:
         """`run_reductions`, on the kernels."""
-        arena, last = self._program.launch(step, ()), self._last
+        arena, last = self._program.launch(step, (), *totals), self._last
         assert arena is not None
         if last is None or last.arena is not arena:
             last = self._last = self._results(arena)

@@ -15,6 +15,7 @@ from ...plan.tree import Leaf
 from ...settings import current_workspace_limit
 from ...sharding.exchange import ExchangeWorker
 from ...sharding.owners import Exchange
+from ...sharding.rounds import Rounds
 from ..matrixwise import map_matrices, stackable
 from ..reduce import run_reductions
 from ..step import NewState, Step, cast, moved, sums_dtype
@@ -36,7 +37,7 @@ class TorchBackend:
         return self.step.plan.phases
 
     def run_read(self, read: Read) -> list[NewState]:
-        return run_reductions(self.step, read, self.sums(read))
+        return run_reductions(self.step, read, self.step.attempt(self.sums, read))
 
     def sums(self, read: Read) -> Tensor:
         sums: _Sums = {}
@@ -127,8 +128,8 @@ class TorchBackend:
             for i, fusion in enumerate(fusions):
                 self.finish(fusion, _join([results[i * each + j] for j in range(each)]))
 
-    def worker(self, exchange: Exchange) -> ExchangeWorker:
-        return TorchWorker(self, exchange)
+    def worker(self, exchange: Exchange, rounds: Rounds) -> ExchangeWorker:
+        return TorchWorker(self, exchange, rounds)
 
     def start(self, fusion: Fusion) -> Tensor:
         """The update as the group's matrixwise stage gets it."""

@@ -1,6 +1,6 @@
-"""Matrices in fp16 pieces: a piece is a dense box of a matrix, and starts at a multiple of 8 elements in its buffer.
+"""Matrices in fp16 shards: a shard is a dense box of a matrix, and starts at a multiple of 8 elements in its buffer.
 
-A scaled piece has a float32 scale at a fixed distance before it, in its header.
+A scaled shard has a float32 scale at a fixed distance before it, in its header.
 """
 
 import math
@@ -19,7 +19,7 @@ _SEALED_TOGETHER = 8
 
 
 class Outgoing(NamedTuple):
-    row: Pointwise
+    kernel: Pointwise
     """From `Pointwise.flat(size, BLOCK)`."""
     value: str
     size: int
@@ -27,21 +27,21 @@ class Outgoing(NamedTuple):
     header: Address
 
 
-def add_pieces(program: Program, pieces: Sequence[Outgoing]) -> None:
-    """Writes each piece with one scale, in one pass over its source."""
+def add_shards(program: Program, shards: Sequence[Outgoing]) -> None:
+    """Writes each shard with one scale, in one pass over its source."""
     from .normalize import find_scales  # needs Triton, which the rest of this file does not
 
-    if not pieces:
+    if not shards:
         return
-    blocks = [piece.row.blocks for piece in pieces]
-    records, scales = program.reserve(8 * sum(blocks)), program.reserve(4 * len(pieces))
+    blocks = [shard.kernel.blocks for shard in shards]
+    records, scales = program.reserve(8 * sum(blocks)), program.reserve(4 * len(shards))
     seals, first = [], records
-    for i, (row, value, size, address, header) in enumerate(pieces):
-        row.send(address, Address(ARENA, first), value)
+    for i, (kernel, value, size, address, header) in enumerate(shards):
+        kernel.send(address, Address(ARENA, first), value)
         seals.append(Pointwise.flat(size, _SEALED_TOGETHER * BLOCK))
         seals[-1].seal(address, header, Address(ARENA, first), Address(ARENA, scales + 4 * i))
-        first += 8 * row.blocks
-    program.add_pointwise((piece.row for piece in pieces), LAST)
+        first += 8 * kernel.blocks
+    program.add_pointwise((shard.kernel for shard in shards), LAST)
     program.launches.append((LAST, find_scales(blocks, records, scales, program.kernels.device)))
     program.add_pointwise(seals, LAST)
 
@@ -64,7 +64,7 @@ class Grids:
         self._lookups: dict[tuple[object, ...], tuple[int, int]] = {}
 
     def add(self, shape: tuple[int, ...], cols: int, starts: dict[tuple[int, ...], int]) -> Grid:
-        """For a tensor whose last dimensions are the matrix's columns. `starts` has each piece's, by its corner."""
+        """For a tensor whose last dimensions are the matrix's columns. `starts` has each shard's, by its corner."""
         corners = sorted(starts)
         cuts = tuple(tuple(sorted(set(along))) for along in zip(*corners, strict=True))
         if (key := (shape, cols, cuts)) not in self._lookups:

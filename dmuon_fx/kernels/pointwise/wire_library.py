@@ -1,4 +1,4 @@
-"""What generated kernels call to move fp16 pieces of matrices into and out of a buffer. See `pieces`."""
+"""What generated kernels call to move fp16 shards of matrices into and out of a buffer. See `shards`."""
 
 import triton
 import triton.language as tl
@@ -9,27 +9,27 @@ _LARGEST = tl.constexpr(3.4028234663852886e38)
 
 
 @triton.jit
-def _piece(entry, span):
+def _shard(entry, span):
     # It claims 8 bytes, not 16, so that a thread has four elements here as in float32, and threads need not swap any.
     return tl.multiple_of(tl.load(entry).to(tl.pointer_type(tl.float16)), 8) + span[0] + span[1]
 
 
 @triton.jit
 def receive(entry, span):
-    return tl.load(_piece(entry, span), span[2], other=0).to(tl.float32)
+    return tl.load(_shard(entry, span), span[2], other=0).to(tl.float32)
 
 
 @triton.jit
 def send(entry, record_entry, span, value):
-    """As `pack`, but into a piece, which has no padding."""
+    """As `pack`, but into a shard, which has no padding."""
     packed, step = narrow(span, value)
-    tl.store(_piece(entry, span), packed, span[2])
+    tl.store(_shard(entry, span), packed, span[2])
     record(record_entry, span, packed, step)
 
 
 @triton.jit
 def seal(entry, header_entry, record_entry, scale_entry, row, span, BLOCK: tl.constexpr):
-    """Writes a piece's scale to its header, and brings the span's blocks to it. Nearly always they have it already."""
+    """Writes a shard's scale to its header, and brings the span's blocks to it. Nearly always they have it already."""
     if span[3] == 0:
         tl.store(_pointer(header_entry, tl.float32, False), scalar(scale_entry, tl.float32))
     together: tl.constexpr = span[1].shape[0] // BLOCK
@@ -48,7 +48,7 @@ def seal(entry, header_entry, record_entry, scale_entry, row, span, BLOCK: tl.co
 
 @triton.jit
 def _locate(grid_entry, starts_entry, row, span, VECTOR: tl.constexpr):
-    """For each vector of a padded matrix's block: its piece's start, its elements' offsets, and whether it is there."""
+    """For each vector of a padded matrix's block: its shard's start, its elements' offsets, and whether it is there."""
     size: tl.constexpr = span[1].shape[0]
     rows, vectors = tl.load(row + 1).to(tl.int32), tl.load(row + 2).to(tl.int32) // VECTOR
     pitch = tl.load(row + 3).to(tl.int32) // VECTOR
@@ -57,10 +57,10 @@ def _locate(grid_entry, starts_entry, row, span, VECTOR: tl.constexpr):
     inside = (i < rows) & (j < vectors)
     by_row = _pointer(grid_entry, tl.int32, False)
     by_column = by_row + 2 * rows
-    piece = tl.load(by_row + i, inside, other=0) + tl.load(by_column + j, inside, other=0)
+    shard = tl.load(by_row + i, inside, other=0) + tl.load(by_column + j, inside, other=0)
     within = tl.load(by_row + rows + i, inside, other=0) * tl.load(by_column + 2 * vectors + j, inside, other=0)
     within += tl.load(by_column + vectors + j, inside, other=0)
-    start = 8 * tl.load(_pointer(starts_entry, tl.int32, False) + piece, inside, other=0).to(tl.int64)
+    start = 8 * tl.load(_pointer(starts_entry, tl.int32, False) + shard, inside, other=0).to(tl.int64)
     return start, start + within * VECTOR + tl.arange(0, VECTOR)[None, :], inside
 
 

@@ -22,6 +22,7 @@ from ...plan.hyper import resolve
 from ...plan.stages import Replicas, Stage
 from ...plan.tree import new_dataclass
 from ...plan.user_functions import is_ours, weakened
+from ...sharding.pipeline import Pipelined
 
 Spec: TypeAlias = int | tuple[str, Any, tuple["Spec", ...]]
 """A tensor's position among the values, or `(kind, detail, parts)`."""
@@ -41,7 +42,9 @@ class Splitter:
         """The step at which schedules are evaluated."""
 
     def split(self, value: Any) -> Spec:
-        if isinstance(value, Replicas) or (isinstance(value, Tensor) and type(value).__name__ == "DTensor"):
+        if isinstance(value, (Replicas, Pipelined)) or (
+            isinstance(value, Tensor) and type(value).__name__ == "DTensor"
+        ):
             torch._dynamo.graph_break()  # a step over several ranks runs between graphs: compile without fullgraph
         if isinstance(value, Tensor):
             return self._value(value)
