@@ -289,3 +289,24 @@ def squares(update, leaf):
 def test_a_malformed_stage_is_refused_by_init(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build().init({"w": torch.ones(3, 2)})
+
+
+@pytest.mark.gpu
+def test_a_tree_on_several_devices_keeps_each_ones_kernels(target):
+    """The CPU stands in for a second GPU."""
+    shapes = {"a.weight": (64, 96), "a.bias": (64,), "b.weight": (96, 64), "b.bias": (96,)}
+    tx = fx.chain(fx.segment_clip(1.0), fx.muon(0.1, normuon_beta=0.9, weight_decay=0.1))
+    exact = {path: torch.randn(shape, dtype=torch.float64) for path, shape in shapes.items()}
+    placed = lambda tree: {path: x.float().to("cuda" if path < "b" else "cpu") for path, x in tree.items()}  # noqa: E731
+    with fx.use_backend("auto" if target.backend == "cute" else "torch"):
+        start, params = clone(exact), placed(exact)
+        states = tx.init(exact), tx.init(params)
+        for spoiled in (False, True, False):
+            grads = {path: torch.randn_like(x) for path, x in exact.items()}
+            grads["b.bias"] *= torch.nan if spoiled else 1
+            tx.step_(grads, states[0], exact)
+            tx.step_(placed(grads), states[1], params)
+        assert ("on kernels" in tx.explain(params)) == (target.backend == "cute")
+        assert "on torch operations" not in tx.explain(params)
+    assert max(oracle.error(params[path].cpu() - start[path], exact[path] - start[path]) for path in shapes) < 2e-2
+    assert states[1]["skipped"] == 1

@@ -21,7 +21,7 @@ class Merged(Pass):
 def merge_reductions(step: Step) -> Sequence[Phase]:
     phases = step.plan.phases
     end = max((i for i, phase in enumerate(phases) if isinstance(phase, Pass)), default=0)
-    if step.plan.groups or not step.plain or not end:
+    if step.plan.groups or not step.plain or not step.plan.on_one_device or not end:
         return phases
     sources: dict[int, Fusion] = {}
     reads: dict[int, list[Read]] = {}

@@ -179,6 +179,9 @@ class Backend(Protocol):
     def phases(self) -> Sequence[Phase]:
         """The plan's phases, some of which it may merge."""
 
+    def sums(self, read: Read) -> Tensor:
+        """This rank's share of the read's sums."""
+
     def run_read(self, read: Read) -> list[NewState]:
         """Takes the sums, and leaves its reductions' coefficients and votes in the step."""
 

@@ -184,7 +184,7 @@ _CHOICES = "Use fx.Batch(), fx.Flatten(), fx.RowBlocks(...) or fx.Rearrange(...)
 
 def check_matrices(matrices: Matrices) -> Views:
     """`matrices=` as a function, or as a dict from globs to views."""
-    if callable(matrices) and not isinstance(matrices, type):
+    if matrices is not None and not isinstance(matrices, (Mapping, MatrixView, type)) and callable(matrices):
         return matrices
     globs = dict(matrices) if isinstance(matrices, Mapping) else {} if matrices is None else {"*": matrices}
     for glob, view in globs.items():

@@ -58,7 +58,7 @@ class Formulas:
         self._traces: dict[tuple[object, ...], Trace] = {}
 
     def get(self, position: int, stage: Elementwise, leaf: Leaf, matrix_shape: tuple[int, int] | None) -> Formula:
-        any_shape = (position, type(stage), leaf.dtype)
+        any_shape = (position, type(stage), leaf.dtype, leaf.device)
         this_shape = (*any_shape, leaf.shape, matrix_shape)
         found = self._traces.get(any_shape) or self._traces.get(this_shape) or _trace(stage, leaf, matrix_shape)
         self._traces[this_shape if found.reads_shape else any_shape] = found

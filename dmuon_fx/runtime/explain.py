@@ -18,23 +18,23 @@ from .dispatch import backend, kernels_for, uses_llvm
 from .memory import fallback_reason
 
 
-def explain(stages: Sequence[Stage], plan: Plan, params: Sequence[Tensor] | None = None) -> str:
+def explain(stages: Sequence[Stage], plan: Plan, params: Sequence[Tensor]) -> str:
     """For `step_` with a new state, and gradients that lie as their parameters do. `params` are local tensors."""
-    params = params or [torch.empty(leaf.local_shape, dtype=leaf.dtype, device="meta") for leaf in plan.leaves]
-    on_gpu = kernels_for(plan.device) is not None
     causes = (f"leaf {x.path!r}: {cause}" for x in plan.active if (cause := fallback_reason(params[x.index])))
-    cause = next(causes, None if plan.on_one_device else "the leaves are on several devices")
-    on_kernels = (on_gpu or uses_llvm(plan.device)) and not cause
-    step = _stand_in(plan, params)
-    phases = merge_reductions(step) if on_kernels and on_gpu else plan.phases
+    cause, step = next(causes, None), _stand_in(plan, params)
+    devices = {} if cause else dict.fromkeys([plan.device, *(leaf.device for leaf in plan.leaves)])
+    on_gpu = {device: kernels_for(device) is not None for device in devices}
+    phases = merge_reductions(step) if on_gpu.get(plan.device) else plan.phases
 
     def way(fusion: Fusion) -> str:
-        return _way(step, fusion, on_gpu) if on_kernels else ""
+        device = fusion.leaf.device
+        return _way(step, fusion, on_gpu[device]) if not cause and (on_gpu[device] or uses_llvm(device)) else ""
 
+    backends = f"torch operations, because of {cause}" if cause else "; ".join(map(backend, devices))
     passes = [line for phase in (*plan.early, *phases) for line in _passes(phase, way)]
     return "\n".join(
         [
-            f"backend: torch operations, because of {cause}" if cause else f"backend: {backend(plan.device)}",
+            f"backend: {backends}",
             "routing:",
             *_routing(stages, plan),
             "passes:",

@@ -16,7 +16,7 @@ from ..eligibility import is_dense, memory_order
 from ..lowering import Lowering, split_by_kernels
 from ..operands import StepProgram, deliver
 from ..outputs import Blank, Order
-from ..step import Step
+from ..step import Step, moved
 from ..torch.backend import TorchBackend
 from ..vmap import VmapBatch
 from .memory import Recycler
@@ -40,7 +40,7 @@ class CpuBackend(TorchBackend):
     def sums(self, read: Read) -> Tensor:
         norms = self._once(read, lambda: _Norms(self.step, read, self._batch))
         sums = norms.run(self.step)
-        return sums + super().sums(norms.rest) if norms.rest.fusions else sums
+        return moved(sums, self.step.plan.device) + super().sums(norms.rest) if norms.rest.fusions else sums
 
     def run_pass(self, phase: Pass) -> None:
         program = self._once(phase, lambda: _PassProgram(self.step, phase.fusions, self._batch, self._limit))

@@ -18,7 +18,7 @@ from ..lowering import split_by_kernels
 from ..merge import Merged, merge_reductions
 from ..operands import StepProgram, Target
 from ..reduce import run_reductions
-from ..step import NewState, Step
+from ..step import NewState, Step, moved
 from ..torch.backend import TorchBackend
 from .exchange import ExchangePrograms, GpuWorker
 from .functions import FunctionPrograms
@@ -39,12 +39,19 @@ class GpuBackend:
     def phases(self) -> Sequence[Phase]:
         return self._prepared.get(self.step.plan, None, lambda: merge_reductions(self.step))
 
+    def sums(self, read: Read) -> Tensor:
+        program = self._read_program(read)
+        return self._with_rest(program.sums(self.step), program.rest)
+
+    def _read_program(self, read: Read) -> ReadProgram:
+        return self._prepared.get(read, self.step.forms(read), lambda: self._prepare_read(read, self.step))
+
     def run_read(self, read: Read) -> list[NewState]:
         step = self.step
-        program = step.attempt(self._prepared.get, read, step.forms(read), lambda: self._prepare_read(read, step))
+        program = step.attempt(self._read_program, read)
         if program and program.rules:
             return step.attempt(program.rules.reduce, step) or []
-        sums = step.attempt(lambda: self._with_rest(program.sums(step), program.rest))
+        sums = step.attempt(self.sums, read)
         if sums is None or not (step.shards and has_kernel_rules(step, read)):
             return run_reductions(step, read, sums)
         totals = step.shards.total(sums).contiguous()
@@ -56,7 +63,7 @@ class GpuBackend:
         if sums is not None and not rest.fusions:
             return sums
         others = TorchBackend(self.step).sums(rest)
-        return others if sums is None else sums + others
+        return others if sums is None else moved(sums, others.device) + others
 
     def run_pass(self, phase: Pass) -> None:
         program, functions, rest = self._prepared.get(

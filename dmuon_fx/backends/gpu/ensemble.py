@@ -39,12 +39,14 @@ class GpuVmapBackend(GpuBackend):
         self._vmap, self._batch = retrieve_current_functorch_interpreter(), VmapBatch.of(step)
         super().__init__(step, kernels, programs.get(("vmap", self._batch.count), lambda: LruCache(4)))
 
-    def run_read(self, read: Read) -> list[NewState]:
+    def sums(self, read: Read) -> Tensor:
         with self._vmap.lower():
             program = self._program(read, self._prepare_read)
             sums = program.sums(self._whole)
-        sums = self._with_rest(None if sums is None else self._batch.wrap(sums), program.rest)
-        return run_reductions(self.step, read, sums)
+        return self._with_rest(None if sums is None else self._batch.wrap(sums), program.rest)
+
+    def run_read(self, read: Read) -> list[NewState]:
+        return run_reductions(self.step, read, self.sums(read))
 
     def run_pass(self, phase: Pass) -> None:
         step = self.step
