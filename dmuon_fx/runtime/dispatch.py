@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ import torch
 from torch._C._functorch import is_batchedtensor
 
 from ..backends import cpu
+from ..backends.several import SeveralDevices
 from ..backends.step import Backend, Step
 from ..backends.torch.backend import TorchBackend
 from ..cache import LruCache
@@ -30,8 +31,14 @@ _TESTED = ("sm90", "cpu")  # the tests have run on these; the CPU is Triton's in
 def backend_for(step: Step, programs: LruCache[Any]) -> Backend:
     if step.differentiated or not step.plan.active:
         return TorchBackend(step)
-    plan, kernels = step.plan, kernels_for(step.plan.device)
-    if not ((kernels or uses_llvm(plan.device)) and plan.on_one_device and (step.plain or _is_ensemble(step))):
+    if step.plan.on_one_device:
+        return _backend_on(step, programs, step.plan.device)
+    return SeveralDevices(step, partial(_backend_on, step, programs), programs) if step.plain else TorchBackend(step)
+
+
+def _backend_on(step: Step, programs: LruCache[Any], device: torch.device) -> Backend:
+    kernels = kernels_for(device)
+    if not ((kernels or uses_llvm(device)) and (step.plain or _is_ensemble(step))):
         return TorchBackend(step)
     if kernels is None:
         return _cpu_backend()(step, programs)
