@@ -1,6 +1,8 @@
 """`fx.Optimizer` under FSDP2, on two gloo processes."""
 
 import copy
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -28,8 +30,8 @@ def shard(model):
     return model
 
 
-def with_optimizer(model):
-    return model, fx.Optimizer(model, recipe(fx.warmup_cosine(0.05, 1, 9)))
+def with_optimizer(model, *markers):
+    return model, fx.Optimizer(model, fx.chain(*markers, recipe(fx.warmup_cosine(0.05, 1, 9))))
 
 
 def whole(model):
@@ -40,9 +42,18 @@ def as_dict(states):
     return dict(zip(("model_state_dict", "optim_state_dict"), states, strict=True))
 
 
+def zero_gram(rows, cols):
+    return {"gram": torch.zeros(rows, rows)}
+
+
+def by_gram(batch, state, lr):
+    gram = state["gram"] + batch @ batch.mT
+    return -lr * gram @ batch, {"gram": gram}
+
+
 def on_rank(rank, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
-    single = with_optimizer(fresh())
+    single = with_optimizer(fresh(), fx.independent())
     train(*single, range(2))
     halfway = copy.deepcopy(single)
     train(*single, range(2, 4))
@@ -67,7 +78,8 @@ def on_rank(rank, folder):
 
     # As accelerate does: the optimizer comes first, and its parameters are swapped once the model is sharded.
     for (late, late_opt), start in ((with_optimizer(fresh()), 0), (halfway, 2)):
-        late_opt.load_state_dict(late_opt.state_dict())
+        with mock.patch.dict(os.environ, ACCELERATE_USE_FSDP="true"):
+            late_opt.load_state_dict(late_opt.state_dict())
         sharded = dict(shard(late).named_parameters())
         for group in late_opt.param_groups:
             group["params"] = [sharded[name] for name in group["param_names"]]
@@ -91,6 +103,21 @@ def on_rank(rank, folder):
     train(model, opt, [2])
     train(plain := fresh(), torch.optim.AdamW(plain.parameters(), 0.01), range(3))
     torch.testing.assert_close(whole(model), plain.state_dict(), rtol=0, atol=1e-10)
+
+    # State that lives with each matrix's owner, from shards to one process and back.
+    tx = fx.partition({"muon": fx.matrixwise(by_gram, state=zero_gram, lr=0.1), "adamw": fx.freeze()}, fx.muon_labels)
+    opt, plain_opt = fx.Optimizer(model := shard(fresh()), tx), fx.Optimizer(plain := fresh(), tx)
+    for each in ((model, opt), (plain, plain_opt)):
+        train(*each, range(2))
+    dcp.save({"optimizer": helpers.get_optimizer_state_dict(model, opt)}, checkpoint_id=folder / "owned")
+    sources = plain_opt.state_dict(), opt.state_dict(), fx.read_checkpoint(folder / "owned", "optimizer", model)
+    for seed, source in enumerate(sources):
+        copies = shard(fresh()), copy.deepcopy((plain, plain_opt))
+        copies[0].load_state_dict(model.state_dict())
+        (loaded := fx.Optimizer(copies[0], tx)).load_state_dict(source)
+        train(copies[0], loaded, [seed])
+        train(*copies[1], [seed])
+        torch.testing.assert_close(whole(copies[0]), copies[1][0].state_dict(), rtol=0, atol=1e-7)
 
     # A DDP module says that its replicas are alike, and ZeroRedundancyOptimizer would hide that.
     train(ddp := DDP(fresh()), with_optimizer(ddp)[1], range(4))

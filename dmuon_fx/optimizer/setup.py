@@ -12,6 +12,7 @@ from ..plan.labels import Routing
 from ..plan.stages import Labels, Replicas, map_labels
 from ..runtime.checks import check_untied
 from ..runtime.transform import Transform
+from ..sharding.pipeline import Independent
 from ..transforms.combine import chain
 from ..transforms.distributed import replicated_over
 from ..transforms.labels import with_model
@@ -24,7 +25,7 @@ class Setup:
         for key in sorted(entries.keys() - chain_options(tx).keys() - {"capturable", "foreach", "fused"}):
             raise TypeError(f"fx.Optimizer got the keyword {key!r}, which nothing in the chain reads. Remove it.")
         is_replicated = isinstance(model, DistributedDataParallel) and not model.parameters_to_ignore
-        if is_replicated and not any(isinstance(stage, Replicas) for stage in tx.stages):
+        if is_replicated and not any(isinstance(stage, Replicas | Independent) for stage in tx.stages):
             tx = chain(replicated_over(model.process_group), tx)  # type: ignore[union-attr]
         self.chains = {"names": tx, FORMER_ROUTING: Transform(map_labels(tx.nodes, _with_former_views))}
         """By routing: each that a state may have been saved with."""
