@@ -9,6 +9,7 @@ import torch
 import dmuon_fx as fx
 import oracle
 from examples.lion import lion
+from recipes import hyperball_oracle, rms_oracle
 from trees import random_like
 
 MATRICES = {"wide": (5, 9), "tall": (12, 4)}
@@ -118,6 +119,16 @@ CASES = {
     ),
     "normalize_rows": (fx.normalize_rows(0.8), MATRICES, lambda: each(lambda _: oracle.normalize_rows(0.8))),
     "normuon": (fx.muon_update(0.1, normuon_beta=0.9, weight_decay=0.2), MATRICES, lambda: each(normuon_oracle)),
+    "hyperball": (fx.hyperball(0.1), MATRICES, lambda: each(lambda _: hyperball_oracle(0.1))),
+    "scale_by_trust_ratio": (fx.scale_by_trust_ratio(), MODEL, stateless(lambda g, p: g * p.norm() / g.norm())),
+    "scale_by_rms": (fx.scale_by_rms(0.8, 0.1), MODEL, lambda: each(lambda _: rms_oracle(0.8, 0.1))),
+    "normalize_matrices": (
+        fx.normalize_matrices(0.3),
+        MATRICES,
+        stateless(lambda g, p: 0.3 * g / g.square().mean().sqrt()),
+    ),
+    "monitor": (fx.monitor(fx.momentum()), MODEL, lambda: each(lambda _: oracle.momentum())),
+    "skip_spikes": (fx.skip_spikes(), MODEL, stateless(lambda g, p: g)),
     "qk_clip": (
         fx.qk_clip({"attn": torch.tensor([50.0, 400.0])}, head_dim=2),
         {f"attn.{name}_proj": (4, 3) for name in "qkv"},
