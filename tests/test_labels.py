@@ -136,6 +136,8 @@ def test_a_lora_adapter_goes_where_its_layer_goes():
         ("layers.0.mixer.conv1d.weight", (8192, 1, 4), "adamw"),
         ("layers.0.mlp.gate.lora_B.default.weight", (64, 4), "adamw"),
         ("decoder.conv_out.conv.weight", (8, 64, 3, 3), "adamw"),
+        ("final_layer.linear.weight", (4, 8), "adamw"),
+        ("decoder.layers.18.weight", (3, 8, 3, 3), "adamw"),
         ("bbox_embed.0.layers.2.weight", (4, 8), "adamw"),
         ("layers.0.attention.q_head.weight", (8, 8), "muon"),
         ("features.denseblock1.denselayer2.conv1.weight", (8, 8, 1, 1), "muon"),

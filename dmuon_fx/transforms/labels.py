@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..plan.labels import Routing
-from ..plan.matrices import Batch, Flatten, Matrices, MatrixView
+from ..plan.matrices import Batch, Flatten, Matrices, MatrixView, default_view
 from ..plan.stages import Labels
 from ..plan.tree import flatten, leaf_paths
 from .routing.modules import route_by_type
@@ -73,9 +73,8 @@ class MuonRouting(_Overridable):
     def view(self, path: str, leaf: Tensor) -> MatrixView | None:
         """How to read the leaf as matrices; None where the default view is right, or none is known."""
         outcome = self._outcome(path, leaf)
-        if isinstance(outcome, NoView) or not self.gives_views or _is_default(outcome, path, leaf):
-            return None
-        return outcome
+        defaults = (Batch(), Flatten()) if leaf.ndim == 2 else (default_view(path, leaf.shape),)
+        return None if isinstance(outcome, NoView) or outcome in defaults or not self.gives_views else outcome
 
     def _outcome(self, path: str, leaf: Tensor) -> Outcome:
         by_type = self.by_type or {}
@@ -119,15 +118,6 @@ def with_matrices(labels: Labels, matrices: Matrices) -> Labels:
         return labels
     globs = tuple(matrices) if isinstance(matrices, Mapping) else ("*",)
     return replace(as_routing(labels), matrices=matrices if callable(matrices) else globs)
-
-
-def _is_default(view: MatrixView, path: str, leaf: Tensor) -> bool:
-    if leaf.ndim == 2:
-        return view in (Batch(), Flatten())
-    path = path.lower()
-    if "expert" in path and "conv" not in path:
-        return view == Batch()
-    return view == Flatten() and (leaf.ndim != 3 or "conv" in path)
 
 
 @dataclass

@@ -10,7 +10,7 @@ from ...plan.matrices import Batch, Flatten, MatrixView, Rearrange
 from .names import NoView, is_vector, route_by_name
 
 _LINEAR = re.compile(r"(Linear|Dense|Conv1D)(?![a-z]|Attention)")
-_EXPERTS = re.compile(r"Expert|Mo[eE](MLP|Block|Layer)?\b")
+_EXPERTS = re.compile(r"Expert|GroupedLinear|Mo[eE](MLP|Block|Layer)?\b")
 _INPUTS = ("in_features", "input_size")
 _EXPERT_COUNT = re.compile(r"(num|n)_(\w+_)?experts$")
 _GROUP_COUNT = re.compile(r"^((num|n)_)?groups$")
@@ -37,7 +37,7 @@ def read_weight(module: nn.Module, path: str, name: str, shape: Sequence[int]) -
         return _matrices(shape, transposed=False) if len(shape) == 2 else None
     if name == "weight" and len(shape) > 2 and re.search(r"[cC]onv", kinds):
         return _convolution(shape, getattr(module, "groups", 1), bool(re.search("Transpose|Deconv", kinds)))
-    if name == "weight" and _LINEAR.search(kinds):
+    if name == "weight" and _LINEAR.search(kinds) and (len(shape) == 2 or _width(module, _INPUTS) in shape[-2:]):
         return _linear(module, shape, "Conv1D" in kinds)
     if _EXPERTS.search(kinds) or re.search(r"experts|moe(\.|$)", path):
         is_table = route_by_name(f"{path}.{name}"[1:], shape) is NoView.ADAMW or re.search(r"Norm\b", kinds)
@@ -73,10 +73,8 @@ def _matrices(shape: Sequence[int], transposed: bool) -> Weight:
     return Weight(Batch(), shape[-1], shape[-2])
 
 
-def _linear(module: nn.Module, shape: Sequence[int], is_conv1d: bool) -> Weight | None:
+def _linear(module: nn.Module, shape: Sequence[int], is_conv1d: bool) -> Weight:
     """transformers' Conv1D is a linear layer that keeps its weight as (inputs, outputs)."""
-    if len(shape) > 2 and _width(module, _INPUTS) not in shape[-2:]:
-        return None
     transposed = is_conv1d or shape[-2] == _width(module, _INPUTS) != shape[-1]
     groups = _count(module, _GROUP_COUNT)
     if groups and len(shape) == 2 and shape[0] % groups == 0 and not transposed:  # block-diagonal

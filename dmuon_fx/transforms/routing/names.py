@@ -37,16 +37,19 @@ _ENDS = re.compile(
 _ENDS_OUTSIDE_BLOCKS = re.compile(
     r"""\.shared$                                                         # T5's and BART's embedding
       | [._]heads?\b | \.head_(dist|aux)\b | classif | predictor\b        # heads that may have several layers
-      | \.(cls|score|qa_outputs|conv_out|(final|last)_(conv\w*|linear))\b
-      | \.(fc|output|output_(projection|layer)|final_layer|decoder)$      # heads of one layer
-      | \.(proj_out(_\d)?|feat_out|logits(_proj)?|summary|\w+_pred)$
-      | [._]stem(\b|_) | \.(conv1|conv_in|conv_pre|img_in|(initial|mel)_conv|conv_layers\.0)\b   # stems
+      | \.(cls|score|qa_outputs|conv_out|predict_\w+)\b | [._](final|last|out)_(conv\w*|linear|layer)\b
+      | \.(fc|output|output_(projection|layer)|decoder)$                  # heads of one layer
+      | [._]proj_out([._]\d)?$ | \.(feat_out|logits(_proj)?|summary|\w+_pred)$
+      | [._](stem\b|stem_|conv_in\b) | \.(conv1|conv_pre|img_in|(initial|mel)_conv|conv_layers\.0)\b   # stems
     """,
     re.VERBOSE,
 )
-_GAINS = re.compile(r"bias(_table)?$ | norm\d*(\.(scale|shift))?$ | \.ln(_\w+|\d*)$ | \.a_log$", re.VERBOSE)
+_GAINS = re.compile(r"bias(_table)?$ | norm\d*$ | \.ln(_\w+|\d*)$ | \.a_log$", re.VERBOSE)
 _TABLES = re.compile(
-    r"[._](code(books?|vectors)|latents(_\w+)?|quer(y|ies)_feat\w*|queries|table|points|pos(ition(al)?)?_enc(oding)?)$"
+    r"""[._](code(books?|vectors) | latents(_\w+)? | queries | quer(y|ies)_feat\w* | table | points)$
+      | [._]pos(ition(al)?)?_enc(oding)?$ | norm\d*\.(scale|shift)$
+    """,
+    re.VERBOSE,
 )
 # Words that may name a layer, but that name a table where no ".weight" follows them.
 _BARE_TABLES = re.compile(
@@ -72,7 +75,7 @@ def route_by_name(path: str, shape: Sequence[int]) -> Outcome:
         return NoView.ADAMW
     if len(shape) > 2:
         return _route_stack_or_filter(path.lower(), shape, is_bare)
-    if is_bare and "conv" in name.rpartition(".")[0]:  # a depthwise filter, as (taps, channels)
+    if is_bare and name.rpartition(".")[0].endswith(("conv", "conv1d")):  # a depthwise filter, as (taps, channels)
         return NoView.UNKNOWN
     # Experts, or their adapters, laid end to end: the shape does not say how many there are.
     owner = layer_name(path).rpartition(".")[0] if is_bare else layer_name(path)
@@ -86,12 +89,10 @@ def _route_stack_or_filter(path: str, shape: Sequence[int], is_bare: bool) -> Ou
         return NoView.DEFAULT
     if shape[1] == 1 or (len(shape) > 3 and shape[1] == COLOURS):  # a depthwise filter, or a stem
         return NoView.ADAMW
-    if "conv" in path:
-        return NoView.ADAMW if shape[0] <= COLOURS < shape[1] else NoView.DEFAULT  # it may write colours or sound
     is_stack = max(shape[:-2]) <= min(shape[-2:]) and min(shape[-2:]) > _LARGEST_FILTER
-    if len(shape) > 3:
-        return NoView.UNKNOWN if is_stack or "moe" in path else NoView.DEFAULT
-    if is_bare:
+    if "conv" in path or (len(shape) > 3 and not is_stack and "moe" not in path):
+        return NoView.ADAMW if shape[0] <= COLOURS < shape[1] else NoView.DEFAULT  # it may write colours or sound
+    if is_bare or len(shape) > 3:
         return NoView.UNKNOWN
     if is_stack:
         return Batch()
