@@ -79,3 +79,16 @@ def test_a_gpu_takes_no_float64_and_uses_tensor_cores_for_large_matrices(shape):
     assert torch.float64 not in dtypes.seen
     assert (torch.float16 in dtypes.seen) == (min(shape[1:]) >= SHORTEST_SIDE)
     assert oracle.error(result, oracle.polar(x, fx.HALLEY)) < 3e-3
+
+
+@pytest.mark.gpu
+def test_a_step_on_a_gpu_pads_like_matrices_into_one_batch_and_clips_huge_gradients():
+    shapes = {"square": (656, 656), "wide": (656, 1400), "tall": (2000, 656), "small": (24, 40), "other": (70, 24)}
+    grads = {name: 1e21 * torch.randn(shape, device="cuda") for name, shape in shapes.items()}
+    tx = fx.chain(fx.segment_clip(1.0, segments="all"), fx.newton_schulz())
+    with fx.use_backend("torch"):
+        updates, state = tx.update(grads, tx.init(grads))
+    (stats,) = fx.clip_stats(state).values()
+    assert stats["norm"].item() == pytest.approx(oracle.norm(grads.values()), rel=1e-6)
+    for name, grad in grads.items():
+        assert oracle.error(updates[name], oracle.polar(grad, fx.HALLEY)) < 0.01, name

@@ -9,6 +9,8 @@ from ..plan.matrices import Block
 from ..plan.plan import Fusion, MatrixwiseUse
 from .step import Step, cast
 
+_MOST_PADDED = 1 << 27  # elements; copying more takes longer than the wait that it saves
+
 
 def use_of(fusion: Fusion) -> MatrixwiseUse:
     assert fusion.matrix
@@ -17,12 +19,8 @@ def use_of(fusion: Fusion) -> MatrixwiseUse:
 
 def _most_elements(fusion: Fusion, limit: int) -> int:
     """How many elements a batch may have, by about how many copies of it the function keeps alive."""
-    assert fusion.matrix
-    copies = (
-        4
-        if fusion.matrix.stage.schedule and fusion.leaf.device.type != "cpu" and fusion.leaf.dtype != torch.float64
-        else 10
-    )
+    on_accelerator = fusion.leaf.device.type != "cpu" and fusion.leaf.dtype != torch.float64
+    copies = 4 if use_of(fusion).stage.schedule and on_accelerator else 10
     return limit // (copies * fusion.leaf.work_dtype.itemsize)
 
 
@@ -37,18 +35,29 @@ def stackable(fusions: Sequence[Fusion], limit: int) -> Iterator[list[Fusion]]:
         yield from (group[i : i + size] for i in range(0, len(group), size))
 
 
+def same_short_sides(fusions: Sequence[Fusion], limit: int) -> list[list[Fusion]]:
+    """On a GPU, the groups worth padding into one batch: each batch waits milliseconds for its Cholesky factors."""
+    alike: dict[tuple[object, ...], list[Fusion]] = {}
+    for x in fusions:
+        if x.matrix and x.matrix.stage.schedule and len(x.matrix.blocks) == 1 and x.leaf.device.type == "cuda":
+            short = min(x.matrix.blocks[0].rows, x.matrix.blocks[0].cols)
+            alike.setdefault((x.matrix.position, short, x.leaf.work_dtype, x.leaf.device), []).append(x)
+
+    def pays(group: list[Fusion]) -> bool:
+        blocks = [use_of(x).blocks[0] for x in group]
+        padded = sum(block.count for block in blocks) * max(block.rows * block.cols for block in blocks)
+        several_shapes = len({(block.rows, block.cols) for block in blocks}) > 1
+        return several_shapes and padded <= min(_MOST_PADDED, _most_elements(group[0], limit) * 2 // 3)
+
+    return list(filter(pays, alike.values()))
+
+
 def batches_of(blocks: Sequence[tuple[Fusion, Block]], limit: int) -> Iterator[list[int]]:
     """The places in `blocks` of like ones, as many at a time as fit `limit` bytes."""
     alike: dict[tuple[object, ...], list[int]] = {}
     for i, (fusion, block) in enumerate(blocks):
-        kind = (
-            use_of(fusion).position,
-            block.count,
-            block.rows,
-            block.cols,
-            fusion.leaf.work_dtype,
-            fusion.leaf.device,
-        )
+        shape = (block.count, block.rows, block.cols)
+        kind = (use_of(fusion).position, shape, fusion.leaf.work_dtype, fusion.leaf.device)
         alike.setdefault(kind, []).append(i)
     for places in alike.values():
         fusion, like = blocks[places[0]]

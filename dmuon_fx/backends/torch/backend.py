@@ -16,7 +16,7 @@ from ...settings import current_workspace_limit
 from ...sharding.exchange import ExchangeWorker
 from ...sharding.owners import Exchange
 from ...sharding.rounds import Rounds
-from ..matrixwise import map_matrices, stackable
+from ..matrixwise import map_matrices, same_short_sides, stackable
 from ..reduce import run_reductions
 from ..step import NewState, Step, cast, moved, sums_dtype
 from .exchange import TorchWorker
@@ -32,6 +32,8 @@ class TorchBackend:
         self.step = step
         self._coefficients: dict[tuple[object, ...], Tensor] = {}
         self._riding: dict[int, _Sums] = {}
+        self._squared_norms: dict[int, Tensor] = {}
+        """By a tensor's id, for the read under way."""
 
     def phases(self) -> Sequence[Phase]:
         return self.step.plan.phases
@@ -41,8 +43,11 @@ class TorchBackend:
 
     def sums(self, read: Read) -> Tensor:
         sums: _Sums = {}
+        direct = [self._input_of(x) for x in read.fusions if self._sums_squares(x.before[0], x.leaf)]
+        self._squared_norms = _squared_norms(direct)
         for fusion in read.fusions:
             self._apply_rules(fusion.before, fusion.leaf, self._input_of(fusion), sums)
+        self._squared_norms = {}
         return self._joined_sums(sums, read)
 
     def _joined_sums(self, sums: _Sums, read: Read) -> Tensor:
@@ -114,11 +119,15 @@ class TorchBackend:
         for fusion in all_fusions:
             if not fusion.matrix:
                 self.finish(fusion, self.start(fusion))
-        batches = [] if self.step.plain or is_traced() else padded_batches(all_fusions)
+        limit = current_workspace_limit()
+        if self.step.plain:
+            batches = same_short_sides(all_fusions, limit)
+        else:
+            batches = [] if is_traced() else padded_batches(all_fusions)
         for fusions in batches:
             for fusion, result in zip(fusions, map_padded(fusions, list(map(self.start, fusions))), strict=True):
                 self.finish(fusion, result)
-        padded, limit = {fusion.leaf.index for fusions in batches for fusion in fusions}, current_workspace_limit()
+        padded = {fusion.leaf.index for fusions in batches for fusion in fusions}
         for fusions in stackable([x for x in all_fusions if x.matrix and x.leaf.index not in padded], limit):
             updates = {fusion.leaf.index: self.start(fusion) for fusion in fusions}
             blocks = [(fusion, block) for fusion in fusions if fusion.matrix for block in fusion.matrix.blocks]
@@ -199,14 +208,18 @@ class TorchBackend:
             self._coefficients[id(values),] = values  # so that its id stays its own
         return self._coefficients[key]
 
+    def _sums_squares(self, use: ElementwiseUse, leaf: Leaf) -> bool:
+        """Whether its terms are all the update's squared norm, which a GPU can take with no wide copy."""
+        if not (use.terms and use.entries is None and self.step.plain and leaf.device.type == "cuda"):
+            return False
+        return all(use.parts[0].formula.squared_input(f"term.{name}") == "update" for name in use.terms)
+
     def _add_sums(self, use: ElementwiseUse, leaf: Leaf, update: Tensor, param: Tensor | None, sums: _Sums) -> None:
         """Terms are computed in the sums' dtype, where a square of a large finite value is finite."""
-        wide, formula = sums_dtype(leaf.device), use.parts[0].formula
-        inputs = {"update": update, "param": update if param is None else param}
-        squared = {name: formula.squared_input(f"term.{name}") for name in use.terms}
-        if use.entries is None and self.step.plain and update.is_cuda and all(squared.values()):  # with no wide copy
-            norms = {name: torch.linalg.vector_norm(inputs[x or ""], dtype=wide) for name, x in squared.items()}
-            values = {name: (norm * norm).view(1) for name, norm in norms.items()}
+        wide = sums_dtype(leaf.device)
+        if self._sums_squares(use, leaf):
+            known = self._squared_norms if id(update) in self._squared_norms else _squared_norms([update])
+            values = dict.fromkeys(use.terms, known[id(update)])
         else:
             update = cast(update, wide)
             view = LeafView(update if param is None else cast(param, wide), update, leaf.shape, leaf.dtype)
@@ -215,6 +228,16 @@ class TorchBackend:
         for name, row in use.terms.items():
             key = (row, use.first)
             sums[key] = sums[key] + moved(values[name], sums[key].device) if key in sums else values[name]
+
+
+def _squared_norms(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
+    """By id, each as a vector of one. They take a few launches in all."""
+    squares = {}
+    for device in {x.device for x in tensors}:
+        own = [x for x in tensors if x.device == device]
+        norms = torch.stack(torch._foreach_norm(own, 2, dtype=sums_dtype(device)))
+        squares.update(zip(map(id, own), norms.square().split(1), strict=True))
+    return squares
 
 
 def _rows(x: Tensor, span: Part | Block | None) -> Tensor:
