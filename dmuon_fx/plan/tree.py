@@ -38,6 +38,8 @@ class Leaf:
     """Where it lies among ranks; None if no other rank shares it. `shape` is the whole leaf's."""
     distributed: bool = False
     """It is a DTensor, if only on a mesh of one rank."""
+    on_host: bool = False
+    """Its values lie in host memory although `device` is a GPU, as under FSDP2's CPU offload."""
 
     @property
     def local_shape(self) -> torch.Size:

@@ -20,6 +20,7 @@ from ..selection import Selection
 from ..sharding import dtensor
 from ..sharding.shards import Shards, shards_for
 from .checks import StepMemory, check_placements, check_untied, describe, locate_slots, match
+from .offload import HostTensors
 from .plans import StateShapes, plan_for_step, plans_of
 from .signature import Form, GradientSignature, Signature, form_of
 
@@ -53,19 +54,21 @@ class Binding:
     """Some tensor's memory is not what its pointer says, so only torch operations can take the step."""
     shards: Shards | None
     """Set if the call has DTensors, or other ranks take part."""
+    host: HostTensors | None
+    """Set if a GPU works on tensors in host memory."""
     may_require_grad: bool
     """False if the gradients and the state are known not to."""
     _by_local_forms: LruCache[Prepared] = field(default_factory=lambda: LruCache(4))
 
     def prepared_for(self, local: Sequence[Tensor | None]) -> Prepared:
-        """For a sharded step, whose gradients have new forms if they were summed, moved or made up of zeros."""
+        """For a sharded step, whose gradients have new forms if they were summed, offloaded or made up of zeros."""
         if prepared := self._by_local_forms.find(Signature(local)):
             return prepared
         forms = [None if x is None else form_of(x) for x in local]
         for leaf in self.plan.active:
             given = self.prepared.forms[leaf.index]
             fits = given and given.shape == leaf.local_shape
-            forms[leaf.index] = forms[leaf.index] or (Form(*given[:4]) if given and fits else _dense(leaf))
+            forms[leaf.index] = forms[leaf.index] or (Form(*given[:3], leaf.device) if given and fits else _dense(leaf))
         return self._by_local_forms.add(GradientSignature(local, forms), Prepared(forms))
 
 
@@ -138,6 +141,7 @@ def _bind(
         memory=StepMemory(plan, by_leaf, moving),
         needs_torch=any(x and x.fallback_reason for x in (*by_leaf, *map(form_of, used))),
         shards=shards,
+        host=host if (host := HostTensors(plan, slots)).devices else None,
         may_require_grad=any(x is not None and x.requires_grad for x in (*forms, *state[0])),
     )
     return binding, cached, GradientSignature(grads[0], forms, required)

@@ -30,6 +30,7 @@ from .checks import Target
 from .dispatch import backend, backend_for
 from .execute import execute
 from .memory import Overwrite, fallback_reason
+from .offload import OffloadedStep
 
 _AS_CHOSEN = nullcontext()
 
@@ -77,13 +78,13 @@ def run_flat(
     except Exception as error:
         share_failure(nodes, (params or grads)[0], error)
         raise
-    shards, prepared = binding.shards, binding.prepared
-    if shards:
+    if shards := binding.shards:
         with torch.no_grad():
             step.updates = shards.begin(gradients, leaves, step.hyper, written == "grads", runs_on)
-        prepared = binding.prepared_for(step.updates)
     if overwrite:
         overwrite.protect(step.updates if written == "params" else step.params or [])
+    offloaded = binding.host and OffloadedStep(binding.host, step)
+    prepared = binding.prepared_for(step.updates) if shards else binding.prepared
     step.gradient_forms = prepared.gradient_forms
     if is_capturing(binding.plan.device):
         keep_for_replay(binding.plan, prepared.programs)
@@ -93,7 +94,11 @@ def run_flat(
             execute(step, backend_for(step, prepared.programs))
         if written == "grads":
             _write_over(gradients, step)
+        if offloaded:
+            offloaded.finish()
     except BaseException as error:
+        if offloaded:
+            offloaded.wait()
         if step.wrote:
             _raise_partly_applied(error, written)
         raise

@@ -14,6 +14,7 @@ from ..plan.state import FORMAT_KEY
 from ..plan.tree import DTYPES, Leaf
 from ..sharding.dtensor import layout_of, on_same_mesh, placed_alike, spec_of, spell
 from .memory import Extents, InPlaceCheck, Overwrite, check_writable, fallback_reason, has_address, unbatched
+from .offload import host_slots
 from .signature import Form
 
 Target: TypeAlias = Literal["grads", "params"] | None
@@ -48,8 +49,10 @@ def describe(tree_name: str, paths: Sequence[str], values: Sequence[Any]) -> lis
         if value is not None:
             check_tensor(tree_name, path, value)
             layout = layout_of(f"{tree_name} leaf {path!r}", value, layouts)
-            distributed = spec_of(value) is not None
-            leaves.append(Leaf(len(leaves), path, value.shape, value.dtype, value.device, layout, distributed))
+            spec, device = spec_of(value), value.device
+            if on_host := spec is not None and device.type == "cpu" and spec.mesh.device_type == "cuda":
+                device = torch.device("cuda", torch.cuda.current_device())
+            leaves.append(Leaf(len(leaves), path, value.shape, value.dtype, device, layout, spec is not None, on_host))
     return leaves
 
 
@@ -107,14 +110,15 @@ def locate_slots(plan: Plan, spec: optree.PyTreeSpec, values: Sequence[Any], uns
         if versions:
             raise ValueError(f"the state has format {versions[0]}, from a newer dmuon_fx. Upgrade the package.")
         raise ValueError(f"the second argument is not a dmuon_fx state; the order is (grads, state, params). {_FIX}")
-    for slot in plan.slots:
+    on_host = host_slots(plan)
+    for i, slot in enumerate(plan.slots):
         if slot.key not in position:
             raise ValueError(f"{_spell(slot.key)} is missing: the state is from another chain or tree. {_FIX}")
         value = values[position[slot.key]]
         if not isinstance(value, Tensor) or value.shape != slot.shape:
             found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is a {type(value).__name__}"
             raise ValueError(f"{_spell(slot.key)} {found}, not a tensor of shape {tuple(slot.shape)}. {_FIX}")
-        if value.device != slot.device:
+        if value.device != slot.device and not (i in on_host and value.is_cpu):
             raise ValueError(
                 f"{_spell(slot.key)} is on {value.device} but belongs on {slot.device}. "
                 "Move the state with the parameters: optree.tree_map(lambda t: t.to(device), state)."

@@ -197,10 +197,13 @@ class Overwrite(NamedTuple):
     """The positions of the tensors that would be written before they are read."""
 
     def protect(self, read: list[Any]) -> None:
-        """Replaces those by copies. Programs are prepared for strides, which `clone` keeps only for a dense tensor."""
         for i in self.reached:
-            x = read[i].detach()
-            read[i] = x.as_strided((_span(x) // x.itemsize,), (1,)).clone().as_strided(x.shape, x.stride())
+            read[i] = copy_with_strides(read[i], torch.clone)
+
+
+def copy_with_strides(x: Tensor, copy: Callable[[Tensor], Tensor]) -> Tensor:
+    """Programs are prepared for a tensor's strides, which torch's copies keep only if it is dense."""
+    return copy(x.detach().as_strided((_span(x) // x.itemsize,), (1,))).as_strided(x.shape, x.stride())
 
 
 def check_apart_in_trace(named: Mapping[str, Tensor]) -> None:

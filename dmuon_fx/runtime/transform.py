@@ -11,7 +11,7 @@ from ..modes import outside_inference_mode
 from ..plan.compensation import COMPENSATION
 from ..plan.plan import Plan
 from ..plan.stages import Node, Stage, flat_stages
-from ..plan.state import State, initial_state
+from ..plan.state import State
 from ..plan.tree import PyTree, flatten, leaf_paths
 from ..sharding.dtensor import unwrap
 from ..sharding.shards import check_ranks_are_named
@@ -20,6 +20,7 @@ from . import call
 from .checks import check_untied, describe
 from .compile import compilable
 from .explain import explain
+from .offload import describe_offload, state_with_offload
 from .plans import CachedPlan, current_plan, expire_rivals
 
 
@@ -55,7 +56,7 @@ class Transform:
         expire_rivals(cached, self.nodes)
         with outside_inference_mode() if torch.is_inference_mode_enabled() else nullcontext():
             tensors = [p.detach() for p in flatten(params)[0] if isinstance(p, Tensor)]
-            return initial_state(cached.plan, tensors, owned_state(cached.plan))
+            return state_with_offload(cached.plan, tensors, owned_state(cached.plan))
 
     @compilable
     def update(self, grads: PyTree, state: State, params: PyTree = None) -> tuple[PyTree, State]:
@@ -76,4 +77,5 @@ class Transform:
 
     def explain(self, params: PyTree) -> str:
         """How a step on `params` will run: routing, matrices, passes, kernels and collectives."""
-        return explain(self.stages, self.plan(params), unwrap([p for p in flatten(params)[0] if p is not None]))
+        plan, local = self.plan(params), unwrap([p for p in flatten(params)[0] if p is not None])
+        return "\n".join([explain(self.stages, plan, local), *describe_offload(plan)])
