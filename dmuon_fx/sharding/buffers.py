@@ -22,7 +22,7 @@ HEADER = 8
 """The elements before a shard that is sent in 16 bits. They start with a float32: true value = fp16 × that scale."""
 
 # Windows that would grow by less than this factor are padded to one size, so that one all-gather serves them all.
-MOST_PADDING = 1.125
+_MOST_PADDING = 1.125
 
 
 class Shard(NamedTuple):
@@ -105,7 +105,7 @@ def make_round(assignments: Sequence[Assignment], dtype: torch.dtype, completes:
         by_replica[assignment.replica or 0].append(assignment)
 
     used = [sum(int(extents(x.held[group.me], dtype)) for x in own) for own in by_replica]
-    windows = [max(used)] * len(used) if max(used) * len(used) <= MOST_PADDING * sum(used) else used
+    windows = [max(used)] * len(used) if max(used) * len(used) <= _MOST_PADDING * sum(used) else used
     starts = np.cumsum([0, *windows]).tolist()
     shards = [_shards(own, start, dtype) for own, start in zip(by_replica, starts, strict=False)]
     ours = by_replica[replicas.me]

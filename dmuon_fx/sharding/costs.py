@@ -18,7 +18,9 @@ _CPU_RATES = 2e11, 5e10
 # The memory traffic of norm, momentum and parameter update, which collectives can hide behind too.
 _PASS_BYTES_AN_ELEMENT = 28
 # Of the shorter of computing and communicating, the share that the longer fails to hide.
-_EXPOSED = 0.2
+_EXPOSED = 0.5
+# Moving an element to its owner and back takes as long as this many FLOPs, on NVLink.
+_FLOPS_A_TRIP = 6000
 
 
 class Link(NamedTuple):
@@ -94,6 +96,11 @@ def flops(block: Block) -> float:
 
 def numel(block: Block) -> int:
     return block.count * block.rows * block.cols
+
+
+def owners_cost(block: Block) -> float:
+    """In FLOPs, with the time that its owner's link is busy."""
+    return flops(block) + _FLOPS_A_TRIP * numel(block)
 
 
 def worth_sharing(

@@ -10,7 +10,7 @@ from ..cache import LruCache
 from ..plan.layout import Layout
 from ..plan.matrices import Block
 from ..plan.plan import Fusion, Pass, Phase, Plan
-from .costs import flops
+from .costs import owners_cost
 from .group import covering
 from .state import Owners
 
@@ -107,15 +107,15 @@ def assign(blocks: Sequence[tuple[Fusion, Block]], shared: bool) -> list[Assignm
     layout = layout_of(blocks[0][0])
     replicas = layout.replicas if shared else 1
     load = np.zeros(layout.shards * replicas)  # replicas vary fastest, so that they get even parts of an all-gather
-    even = sum(flops(block) for _, block in blocks) / len(load) * (1 + 1e-9)
+    even = sum(owners_cost(block) for _, block in blocks) / len(load) * (1 + 1e-9)
     assignments = []
-    for fusion, block in sorted(blocks, key=lambda pair: -flops(pair[1])):
+    for fusion, block in sorted(blocks, key=lambda pair: -owners_cost(pair[1])):
         held = layout_of(fusion).held_in(block.start, block.stop)
         holders = held.repeat(replicas).nonzero()[0]
         chosen = holders[load[holders].argmin()]  # its own shard then makes no trip
-        if load[chosen] + flops(block) > even and load[chosen] > load.min():
+        if load[chosen] + owners_cost(block) > even and load[chosen] > load.min():
             chosen = load.argmin()
-        load[chosen] += flops(block)
+        load[chosen] += owners_cost(block)
         owner, replica = divmod(int(chosen), replicas)
         assignments.append(Assignment(fusion, block, held, owner, replica if shared else None))
     return assignments

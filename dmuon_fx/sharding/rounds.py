@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 
 from ..plan.plan import Fusion
 from ..settings import current_workspace_limit
-from .buffers import MOST_PADDING, Round, extents, make_round
+from .buffers import Round, extents, make_round
 from .costs import Link, flops, numel, worth_sharing
 from .owners import Assignment, Exchange, assign, assign_by_state, layout_of
 from .state import Owners
@@ -20,7 +21,7 @@ PRODUCT_STREAMS = 2
 # One more round is on its way to or from its owners, and yet another is being packed or unpacked.
 OWNER_BUFFERS, SHARD_BUFFERS, RELAY_BUFFERS = PRODUCT_STREAMS + 1, PRODUCT_STREAMS + 2, 2
 # Of the workspace limit, at most. The products get the rest.
-_BUFFER_SHARE = 0.65
+_BUFFER_SHARE = 0.55
 _BUFFER_ALIGNMENT = 256
 
 # Even if one round would fit, several let the products of one hide the collectives of the next.
@@ -28,6 +29,7 @@ _ROUNDS_TO_OVERLAP = 2
 _BYTES_WORTH_A_ROUND = 32 << 20
 # The first round's send has no products to hide behind, so that round is shorter. The last gets the cheap matrices.
 _FIRST_ROUND = 0.5
+_NEARLY_EVEN = 1.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,10 +119,8 @@ def _batches(fusions: Sequence[Fusion], most: int, link: Link | None, owners: Ow
         shared = worth_sharing([block for _, block in blocks], layout, link, dtype.itemsize, most, device)
         # A user's function may be random.
         shared |= [not (x.matrix and x.matrix.stage.schedule) for x, _ in blocks]
-    gathered, recomputed = (
-        _cut(assign([pair for pair, own in zip(blocks, shared, strict=True) if own == kind], kind), dtype, most)
-        for kind in (True, False)
-    )
+    gathered = _cut(assign(list(compress(blocks, shared)), shared=True), dtype, most)
+    recomputed = _cut(assign(list(compress(blocks, ~shared)), shared=False), dtype, most, leads=not gathered)
     # Rounds that load the link alternate with those that load the products, and the last has nothing to gather.
     times = [i / len(gathered) for i in range(len(gathered))]
     times += [(i + 1) / len(recomputed) - 1e-9 for i in range(len(recomputed))]
@@ -128,8 +128,11 @@ def _batches(fusions: Sequence[Fusion], most: int, link: Link | None, owners: Ow
     return [Batch(dtype, rounds[i]) for i in np.argsort(times)]
 
 
-def _cut(assignments: Sequence[Assignment], dtype: torch.dtype, most: int) -> list[list[Assignment]]:
-    """Cuts each owner's queue at the same numbers of bytes, so that owners are equally busy in each round."""
+def _cut(assignments: list[Assignment], dtype: torch.dtype, most: int, leads: bool = True) -> list[list[Assignment]]:
+    """Cuts each owner's queue at the same numbers of bytes, so that owners are equally busy in each round.
+
+    Unless it `leads` the exchange, other rounds hide its collectives, and its own are as few as fit.
+    """
     if not assignments:
         return []
     queued: dict[tuple[int, int | None], int] = defaultdict(int)
@@ -137,14 +140,18 @@ def _cut(assignments: Sequence[Assignment], dtype: torch.dtype, most: int) -> li
     for assignment in assignments:
         starts.append(queued[place := (assignment.owner, assignment.replica)])
         queued[place] += numel(assignment.block) * dtype.itemsize
-    busiest, replicas = max(queued.values()), len({replica for _, replica in queued})
     largest = max(numel(x.block) for x in assignments) * dtype.itemsize
-    # A shard buffer has a window for each replica, and a round is best a whole number of the largest matrices.
-    size = min(most // replicas, max(busiest / _ROUNDS_TO_OVERLAP, _BYTES_WORTH_A_ROUND))
-    size = max(size // largest, 1) * largest if size > largest else size
+    replicas = len({replica for _, replica in queued})
+    size = most // replicas  # a shard buffer has a window for each
+    if size < largest:
+        return list(_fitted(assignments, dtype, most, replicas))
+    if leads:
+        size = min(size, max(max(queued.values()) // _ROUNDS_TO_OVERLAP, _BYTES_WORTH_A_ROUND, largest))
+    size -= size % largest
+    first = max(size * _FIRST_ROUND, largest) if leads else size
     rounds: dict[int, list[Assignment]] = defaultdict(list)
     for assignment, start in zip(assignments, starts, strict=True):
-        rounds[int(start / max(size, 1) + 1 - _FIRST_ROUND)].append(assignment)
+        rounds[int((start - first) // size)].append(assignment)
     return [part for _, whole in sorted(rounds.items()) for part in _fitted(whole, dtype, most, replicas)]
 
 
@@ -163,6 +170,6 @@ def _fitted(assignments: list[Assignment], dtype: torch.dtype, most: int, replic
             windows[assignment.replica] += sizes.sum()
             held += sizes
             fits += 1
-            even = fits if max(windows.values()) * replicas <= MOST_PADDING * sum(windows.values()) else even
+            even = fits if max(windows.values()) * replicas <= _NEARLY_EVEN * sum(windows.values()) else even
         yield assignments[:fits]
         assignments = assignments[fits:]

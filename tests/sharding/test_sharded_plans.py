@@ -41,12 +41,12 @@ def test_llama_3_8b_is_balanced_and_its_buffers_fit_the_workspace(ranks):
     work, costs = np.array([*flops_by_rank(assignments).values()]), [flops(x.block) for x in assignments]
     assert len(costs) == len(MATRICES) and math.isclose(work.sum(), sum(costs))
     assert work.max() <= 1.1 * max(work.mean(), *costs)
-    assert buffer_bytes(plan) <= 0.65 * 2**32
+    assert buffer_bytes(plan) <= 0.55 * 2**32
 
 
 @pytest.mark.parametrize("mesh_shape", [(64, 1), (64, 8), (2, 8)], ids=str)
 def test_buffers_fit_the_workspace_however_many_replicas_there_are(mesh_shape):
-    assert buffer_bytes(plan_on(0, *mesh_shape)) <= 0.65 * 2**32
+    assert buffer_bytes(plan_on(0, *mesh_shape)) <= 0.55 * 2**32
 
 
 def test_all_ranks_together_send_at_most_four_bytes_a_parameter():

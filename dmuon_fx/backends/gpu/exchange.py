@@ -90,8 +90,11 @@ class ExchangePrograms:
 
     def _programs(self, step: Step, round: Round) -> _Programs:
         owned = [x for x in round.owned if round.scaled and stored_shape(self._all[x.leaf], x)]
-        pairs, limit = [(self._all[x.leaf], x) for x in owned], self.rounds.scratch // PRODUCT_STREAMS
-        compute = OwnerProgram(self._kernels, pairs, limit) if owned else None
+        crowded = len(self.rounds.all) > 1  # by other rounds' products and collectives
+        limit = self.rounds.scratch // (PRODUCT_STREAMS if crowded else 1)
+        compute = (
+            OwnerProgram(self._kernels, [(self._all[x.leaf], x) for x in owned], limit, crowded) if owned else None
+        )
         rest = replace(self._only(round, False), owned=tuple(x for x in round.owned if x not in owned))
         own = self._only(round, True)
         return _Programs(self._pack(step, own), self._advance(step, own), compute, self._unpack(step, own), rest)

@@ -25,9 +25,9 @@ def stored_shape(fusion: Fusion, owned: Owned) -> tuple[int, int] | None:
 
 
 class OwnerProgram:
-    def __init__(self, kernels: Kernels, matrices: Sequence[tuple[Fusion, Owned]], limit: int) -> None:
+    def __init__(self, kernels: Kernels, matrices: Sequence[tuple[Fusion, Owned]], limit: int, crowded: bool) -> None:
         self._program, grids = Program(kernels), Grids()
-        add_jobs(self._program, [self._job(fusion, owned, grids) for fusion, owned in matrices], limit, crowded=True)
+        add_jobs(self._program, [self._job(fusion, owned, grids) for fusion, owned in matrices], limit, crowded=crowded)
         self._grids, self.scratch = grids.tensor(kernels.device), self._program.scratch
 
     def run(self, buffer: Tensor, arena: Tensor) -> None:
