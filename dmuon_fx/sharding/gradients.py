@@ -94,12 +94,12 @@ def local_gradients(
     for i, arrival in sorted(arrivals.items()):
         leaf = leaves[i]
         if isinstance(arrival, str):
-            (local[i],) = unwrap([place_like(grads[i], params[i])])
+            (local[i],) = unwrap([place_like(grads[i].to(leaf.device), params[i])])
         elif arrival:
             if local[i] is None:
                 local[i] = torch.zeros(leaf.local_shape, dtype=leaf.dtype, device=leaf.device)
             if arrival[0]:  # in a copy, since the caller's gradient must stay as it is
-                local[i], sums[i] = local[i].to(leaf.work_dtype).contiguous() / arrival[1], arrival[0]
+                local[i], sums[i] = local[i].to(leaf.device, leaf.work_dtype).contiguous() / arrival[1], arrival[0]
     sum_partials_([local[i] for i in sums], [params[i] for i in sums], list(sums.values()))
     return local
 

@@ -7,6 +7,7 @@ synchronous, so they are ordered on the current stream, and two communicators ar
 
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -62,11 +63,15 @@ def covering(groups: Iterable[RankGroup]) -> tuple[RankGroup, ...]:
     """
 
     def order(group: RankGroup) -> tuple[object, ...]:
-        return max(group.ranks) - min(group.ranks), len(group.sizes), [x.group_name for x in group.handles]
+        return max(group.ranks) - min(group.ranks), group.sizes, [rank - min(group.ranks) for rank in group.ranks]
 
     members: dict[frozenset[int], RankGroup] = {}
     for group in sorted((group for group in set(groups) if len(group) > 1), key=order):
-        members.setdefault(frozenset(group.ranks), group)
+        first = members.setdefault(ranks := frozenset(group.ranks), group)
+        if order(first) == order(group):
+            # Only the ranks along one axis know the same names, so each axis is decided by itself.
+            pairs = zip(first.handles, group.handles, strict=True)
+            members[ranks] = replace(first, handles=tuple(min(pair, key=lambda x: x.group_name) for pair in pairs))
     return tuple(group for ranks, group in members.items() if not any(ranks < other for other in members))
 
 

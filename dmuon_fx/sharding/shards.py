@@ -75,7 +75,8 @@ def _peers(stages: Sequence[Stage], params: Sequence[Any]) -> tuple[Peers, Peers
             groups.append(group_of_mesh(mesh))
     pipeline = [stage.group for stage in stages if isinstance(stage, Pipelined)][:1]
     devices = (x.device for x in params if isinstance(x, Tensor) and x.device.type not in ("cpu", "meta"))
-    device = next(devices, torch.device("cpu"))
+    on_gpu = any(spec and spec.mesh.device_type == "cuda" for spec in specs_of(params))  # FSDP2 may offload shards
+    device = next(devices, torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu"))
     return Peers(covering(groups), device), Peers(covering(pipeline), device)
 
 
@@ -109,7 +110,7 @@ class Shards:
 
         `overwrites` says that the updates will be written over the gradients, and `runs_on` names the backend.
         """
-        arrivals, self._calls = self._arrivals.of(grads, params), self._calls + 1
+        arrivals, self._calls, self._failure = self._arrivals.of(grads, params), self._calls + 1, None
         # A graph cannot wait for the device. It repeats a step on which the ranks agreed while they warmed up.
         can_wait = not is_capturing(self._peers.device)
         # The first step compiles the kernels, and a user's function may raise for one matrix alone.

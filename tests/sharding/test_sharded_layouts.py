@@ -245,6 +245,21 @@ def test_a_mesh_of_two_dimensions_on_part_of_the_world_needs_no_group_of_its_own
         assert_matches(params, whole)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+@on_ranks(8)
+def test_three_mesh_dimensions_in_any_order_give_the_single_result(device, seed):
+    """No process group has such a mesh's ranks in its order, so shards take a hop along each dimension."""
+    mesh = dist.DeviceMesh(device, torch.arange(8).view(2, 2, 2).permute([(2, 1, 0), (1, 0, 2), (0, 2, 1)][seed]))
+    whole, rng = randn(SHAPES, device, torch.float32), random.Random(seed)
+    params = {path: shard(x, mesh, *random_placements(rng, mesh, x.ndim)) for path, x in whole.items()}
+    params["conv"] = shard(whole["conv"], mesh, Shard(0), Shard(1), Shard(2))
+    params["experts"] = shard(whole["experts"], mesh, Replicate(), Shard(1), Replicate())
+    tx = alone(fx.segment_clip(1.0), fx.muon_update(0.02, matrices=READINGS))
+    with wire_in_16_bits(), link_rates(within_node=1e18):
+        assert_steps_match(tx, whole, params, 3e-2, steps=1)
+
+
 @on_ranks(2, 4, gpu=(2,))
 def test_replicas_stay_identical_while_the_allocator_churns_under_collectives(device):
     def churn(x):

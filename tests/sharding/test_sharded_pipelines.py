@@ -90,8 +90,23 @@ def test_a_rank_may_hold_several_stages_and_stages_may_use_the_same_paths(device
     assert_matches(staged.update(own, staged.init(own))[0], expected[dist.get_rank() :: 2])
 
 
-@on_ranks(2)
-def test_one_stage_may_freeze_a_leaf_in_mid_run(device):
+@pytest.mark.slow
+@on_ranks(8)
+def test_stages_on_several_meshes_of_two_dimensions_make_no_group(device):
+    dist.new_group([0, 4])
+    meshes = [dist.init_device_mesh(device, (2, 2, 2), mesh_dim_names=("pp", "dp", "tp")) for _ in range(3)]
+    whole, grads = randn(SHAPES, device), randn(SHAPES, device)
+    paths, tx = STAGES[meshes[0].get_coordinate()[0]], fx.chain(fx.pipelined_over(meshes[0].get_group("pp")), recipe())
+    params = {x: shard(whole[x], mesh["dp", "tp"], Shard(0), Shard(-1)) for x, mesh in zip(paths, meshes, strict=False)}
+    with collectives():
+        tx.step_({x: shard_like(grads[x], params[x]) for x in paths}, tx.init(params), params)
+    recipe().step_(grads, recipe().init(whole), whole)
+    assert_matches(params, own_part(whole, params))
+
+
+@pytest.mark.parametrize("frozen", [["b.weight"], list(STAGES[1])], ids=["a leaf", "everything"])
+@on_ranks(2, 4)
+def test_one_stage_may_freeze_leaves_in_mid_run(device, frozen):
     (marker, own), whole = pipeline(device), randn(SHAPES, device)
     trees = [{path: torch.nn.Parameter(x) for path, x in tree.items()} for tree in (own(whole), whole)]
     opts = [
@@ -101,7 +116,7 @@ def test_one_stage_may_freeze_a_leaf_in_mid_run(device):
         grads = randn(SHAPES, device)
         for tree, opt in zip(trees, opts, strict=True):
             for path, param in tree.items():
-                param.requires_grad_(path != "b.weight" or step % 2 == 0)
+                param.requires_grad_(path not in frozen or step % 2 == 0)
                 param.grad = shard_like(grads[path], param) if param.requires_grad else None
             opt.step()
     assert_matches(trees[0], own_part(trees[1], trees[0]))
