@@ -113,6 +113,7 @@ VARIANTS: dict[str, Callable[[Params], Work]] = {
     "normuon": lambda params: in_place(recipe(normuon_beta=0.95), params),
     "hyperball": _hyperball,
     "centred": _centred,
+    "monitored": lambda params: in_place(fx.monitor(recipe()), params),
     "normuon-in-out": partial(_rearranged, "proj.weight", fx.Rearrange("i o -> o i"), normuon_beta=0.95),
     "transposed": _transposed,
     "heads-by-rows": partial(_rearranged, _QKV, fx.Rearrange("(heads d) i -> heads d i", d=128)),
