@@ -1,6 +1,7 @@
 """The contract that every transform keeps, as a check for unit tests."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import optree
@@ -8,12 +9,14 @@ import torch
 from torch import Tensor
 from torch.autograd.gradcheck import GradcheckError, gradcheck
 
-from .plan.stages import Matrixwise
+from .plan.stages import Matrixwise, Replicas, Stage, map_stages
 from .plan.state import State
 from .plan.tree import PyTree
 from .runtime.apply import apply_updates
 from .runtime.transform import Transform
 from .settings import use_backend
+from .sharding.dtensor import any_dtensor, place_like, spec_of
+from .sharding.pipeline import Independent, Pipelined
 
 __all__ = ["check_transform"]
 
@@ -26,8 +29,10 @@ def check_transform(
     """Take a few steps on seeded gradients, and raise `AssertionError` unless `tx` keeps the contract.
 
     `update` is pure; `update_` and `step_` equal it; a None gradient leaves its parameter alone; `vmap` equals a loop;
-    float32 on the current backend is within `tolerance` of float64 on torch operations; and, if `differentiable`,
-    derivatives match finite differences and are finite at zero gradients.
+    float32 on the current backend is within `tolerance` of float64 on torch operations; a matrix's result does not
+    depend on the others in its batch; and, if `differentiable`, derivatives match finite differences and are finite at
+    zero gradients. If `params` has DTensors, or `tx` has `replicated_over`, the ranks must together give the result of
+    one process. Then call it on all of them.
 
     `params` is a small tree, which is only read; the default is two matrices, on the GPU if there is one. `tolerance`
     is a relative L2 error: by default 1e-4, or 3e-2 with a matrixwise stage, since kernels multiply in 16 bits.
@@ -42,9 +47,13 @@ def check_transform(
         params = {"wide": normal(torch.empty(5, 9, device=device)), "tall": normal(torch.empty(12, 4, device=device))}
     if tolerance is None:
         tolerance = 3e-2 if any(isinstance(stage, Matrixwise) for stage in tx.stages) else 1e-4
+    given, params = params, optree.tree_map(lambda x: place_like(x.detach(), None), params)
     params = _copy(params, torch.float32)
     grads = [optree.tree_map(normal, params) for _ in range(_STEPS)]
 
+    if any_dtensor(optree.tree_leaves(given)) or any(isinstance(stage, Replicas) for stage in tx.stages):
+        _check_ranks(_without(tx, Pipelined), grads, params, given, tolerance)
+    tx = _without(tx, Pipelined, Replicas)
     _check_purity(tx, grads, params)
     _check_in_place(tx, grads, params)
     _check_missing_gradient(tx, grads, params)
@@ -52,9 +61,54 @@ def check_transform(
     grads, params = _copy(grads, torch.float64), _copy(params, torch.float64)
     with use_backend("torch"):
         _compare("float32 matches float64", updates, _run(tx, grads, params)[0], tolerance)
+        _check_batches(tx, params, normal)
         _check_vmap(tx, grads, params)
         if differentiable:
             _check_derivatives(tx, grads, params)
+
+
+def _without(tx: Transform, *markers: type[Stage]) -> Transform:
+    """`tx`, with no regard for the ranks that these markers name, or for any that its tree does not reach."""
+    alone = Independent(name="independent")
+    return replace(tx, nodes=(*map_stages(tx.nodes, lambda _, x: alone if isinstance(x, markers) else x), alone))
+
+
+def _check_ranks(tx: Transform, grads: Sequence[PyTree], params: PyTree, like: PyTree, tolerance: float) -> None:
+    """`grads` and `params` are whole, and `like` has the placements."""
+
+    def placed(tree: PyTree, dtype: torch.dtype) -> PyTree:
+        return optree.tree_map(lambda x, other: place_like(x, spec_of(other)), _copy(tree, dtype), like)
+
+    def whole(tree: PyTree) -> PyTree:
+        return optree.tree_map(lambda x: place_like(x, None), tree)
+
+    # A rank that raised would leave the others waiting, so all collectives come before the first comparison.
+    results = []
+    for dtype, allowed in ((torch.float64, 1e-8), (torch.float32, tolerance)):
+        shards, written = [placed(gradient, dtype) for gradient in grads], placed(params, dtype)
+        updates, state = _run(tx, shards, written)[0], tx.init(written)
+        for gradient in shards:
+            tx.step_(gradient, state, written)
+        results.append((dtype, allowed, whole({"updates": updates, "params": written})))
+    for dtype, allowed, actual in results:
+        updates, _, last = _run(_without(tx, Replicas), _copy(grads, dtype), _copy(params, dtype))
+        _compare(f"the ranks match one process in {dtype}", actual, {"updates": updates, "params": last}, allowed)
+
+
+def _check_batches(tx: Transform, params: PyTree, normal: Callable[[Tensor], Tensor]) -> None:
+    """Which matrices share a batch depends on the layout and on the workspace limit, so it must not matter."""
+    plan = tx.plan(params)
+    reductions = [reduce for read in plan.reads for reduce in read.reductions]
+    batched = [(x.matrix.position, x.matrix.blocks) for x in plan.fusions if x.matrix]
+    batched += [(x.position, view.blocks) for x in reductions for view in x.views.values()]
+    for position, *shape in sorted({(position, x.rows, x.cols) for position, blocks in batched for x in blocks}):
+        stage: Any = tx.stages[position]
+        one = Transform((replace(stage, matrices={}),))
+        like = torch.empty(shape, device=plan.device)
+        *grads, pair = ({"a": normal(like).double(), "b": normal(like).double()} for _ in range(_STEPS + 1))
+        together = [updates["a"] for updates in _run(one, grads, pair)[0]]
+        alone = _run(one, [gradient["a"] for gradient in grads], pair["a"])[0]
+        _compare(f"stage {stage.name!r} treats each matrix of a batch by itself", together, alone, 1e-8)
 
 
 def _check_purity(tx: Transform, grads: Sequence[PyTree], params: PyTree) -> None:

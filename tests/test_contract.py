@@ -109,6 +109,7 @@ CASES = {
         MODEL,
         lambda: each(lambda path: oracle.momentum() if path in MATRICES else lambda g, p: 0 * g),
     ),
+    "independent": (fx.independent(), MODEL, stateless(lambda g, p: g)),
     "freeze": (fx.freeze(), MODEL, stateless(lambda g, p: 0 * g)),
     "elementwise": (lion(0.1, weight_decay=0.2), MODEL, lambda: each(lion_oracle)),
     "normwise": (fx.normwise(lambda norms: 1 / (norms + 1)), MODEL, stateless(lambda g, p: g / (g.norm() + 1))),
@@ -168,7 +169,7 @@ def worst_error(name, device, dtype):
 def test_every_public_transform_has_a_case():
     functions = inspect.getmembers(fx, inspect.isfunction)
     transforms = {name for name, fn in functions if inspect.signature(fn).return_annotation is fx.Transform}
-    assert transforms - set(CASES) == {"replicated_over"}  # that one needs a process group
+    assert transforms - set(CASES) == {"replicated_over", "pipelined_over"}  # those need a process group
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -232,3 +233,16 @@ def test_from_functions_may_write_into_what_it_is_given():
 
 def test_check_transform_can_leave_out_derivatives():
     fx.testing.check_transform(stateless_functions(WrongDerivative.apply), differentiable=False)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        fx.matrixwise(lambda x: x / x.norm()),
+        fx.rowwise(lambda norms, state, cols: (norms / norms.mean(), state)),
+    ],
+    ids=["matrixwise", "rowwise"],
+)
+def test_check_transform_catches_a_stage_that_mixes_the_matrices_of_a_batch(tx):
+    with pytest.raises(AssertionError, match="each matrix of a batch by itself"):
+        fx.testing.check_transform(tx)

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import dmuon_fx as fx
 
@@ -12,16 +13,33 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
+def run_blocks(page):
+    text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
+    for block in BLOCK.finditer(text):
+        padding = "\n" * text.count("\n", 0, block.start(1))  # so that a traceback gives the page's line
+        exec(compile(padding + block[1], str(page), "exec"), namespace)
+    return namespace
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
 )
 def test_a_pages_python_blocks_run_in_order(page, tmp_path, monkeypatch):
     """A block that cannot run alone, such as one for `torchrun`, is fenced as `py`."""
     monkeypatch.chdir(tmp_path)
-    text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
-    for block in BLOCK.finditer(text):
-        padding = "\n" * text.count("\n", 0, block.start(1))  # so that a traceback gives the page's line
-        exec(compile(padding + block[1], str(page), "exec"), namespace)
+    run_blocks(page)
+
+
+def test_every_recipe_lowers_a_loss():
+    recipes = {name: x for name, x in run_blocks(ROOT / "docs" / "recipes.md").items() if isinstance(x, fx.Transform)}
+    assert recipes
+    for name, tx in recipes.items():
+        params = {"weight": torch.randn(8, 12), "bias": torch.randn(8)}
+        target, state = {path: torch.randn_like(x) for path, x in params.items()}, tx.init(params)
+        before = {path: x.dist(target[path]) for path, x in params.items()}
+        for _ in range(3):
+            tx.step_({path: x - target[path] for path, x in params.items()}, state, params)
+        assert all(x.dist(target[path]) < before[path] for path, x in params.items()), name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
