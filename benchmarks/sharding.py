@@ -37,7 +37,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import dmuon_fx as fx
 from benchmarks.measure import print_table
 from benchmarks.workloads import WORKLOADS, Shapes, decoder
-from dmuon_fx.sharding.costs import link_rates
 from dmuon_fx.sharding.traffic import assignments_of, flops_by_rank, traffic
 
 CASES = ["fsdp8", "fsdp64", "fsdp256", "hsdp2x8", "hsdp8x8", "ddp8"]
@@ -131,7 +130,7 @@ def simulate(args: argparse.Namespace, name: str) -> list[object]:
     from benchmarks.link import SimulatedLink  # it needs Triton
 
     case, link = Case.parse(name), SimulatedLink(**rates(args), latency=args.latency, multiprocessors=args.sms)
-    with fake_world("cuda", *case.mesh_shape) as mesh, link.installed(), link_rates(**rates(args)):
+    with fake_world("cuda", *case.mesh_shape) as mesh, link.installed(), fx.link_rates(**rates(args)):
         step = warm_step(case, mesh, args)
         with open(args.lock, "a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -143,7 +142,7 @@ def simulate(args: argparse.Namespace, name: str) -> list[object]:
 
 def plan(args: argparse.Namespace, name: str) -> list[object]:
     case, on_a_gpu = Case.parse(name), mock.patch("dmuon_fx.sharding.rounds.wire_is_16_bits", return_value=True)
-    with fake_world("cpu", *case.mesh_shape) as mesh, on_a_gpu, link_rates(**rates(args)):
+    with fake_world("cpu", *case.mesh_shape) as mesh, on_a_gpu, fx.link_rates(**rates(args)):
         made = case.chain().plan(case.tree(mesh, "meta", args.model))
         found, work = traffic(made), flops_by_rank(assignments_of(made)).values()
     megabytes = (f"{size / 1e6:,.0f}" for size in (found.bytes_sent, found.bytes_gathered))

@@ -20,7 +20,6 @@ from torch.nn.parallel import DistributedDataParallel
 import dmuon_fx as fx
 
 from .runtime.dispatch import backend_report
-from .sharding.costs import link_rates
 from .sharding.dtensor import unwrap
 
 _PACKAGES = ("dmuon-fx", "torch", "optree", "einops", "numpy", "triton", "nvidia-cutlass-dsl", "llvmlite")
@@ -109,7 +108,7 @@ def _sharded_steps(device: torch.device) -> str:
     try:
         _say(f"ranks: {dist.get_world_size()}, on {backend}")
         for name, model, replicas, rate in _layouts(device):
-            with link_rates(within_node=rate, between_nodes=rate):
+            with fx.link_rates(within_node=rate, between_nodes=rate):
                 params = _train(model, *[fx.replicated_over()] * isinstance(model, DistributedDataParallel))
             _say(f"  {name}: {_compare(params, expected)}{_compare_replicas(params, replicas) if replicas else ''}")
         return "ok"

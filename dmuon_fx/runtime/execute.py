@@ -50,7 +50,7 @@ def _exchange(step: Step, backend: Backend, exchange: Exchange, alongside: Pass 
     assert step.shards
     rounds = step.shards.rounds_of(exchange)
     worker = step.attempt(backend.worker, exchange, rounds)
-    run_rounds(rounds, worker, step.attempt, lambda: alongside and step.attempt(backend.run_pass, alongside))
+    run_rounds(rounds, worker, step.attempt, lambda: alongside and backend.run_pass(alongside))
 
 
 def _reduce(step: Step, backend: Backend, read: Read) -> list[NewState]:

@@ -55,7 +55,7 @@ def with_dtype(spec: Spec, dtype: torch.dtype) -> Spec:
 def unwrap(values: Sequence[Any]) -> list[Any]:
     """Each DTensor's local tensor, and other values as they are."""
     shards: list[Any] = list(map(getattr, values, repeat("_local_tensor"), values))
-    if any(hasattr(kind, "wait") for kind in set(map(type, shards))):  # the result of a collective in flight
+    if any(hasattr(kind, "wait") for kind in set(map(type, shards))):  # the result of an asynchronous collective
         shards = [shard.wait() if hasattr(shard, "wait") else shard for shard in shards]
     return shards
 

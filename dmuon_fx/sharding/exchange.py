@@ -39,18 +39,14 @@ class ExchangeWorker(Protocol):
 
 
 def run_rounds(
-    rounds: Rounds, worker: ExchangeWorker, attempt: Callable[..., Any], alongside: Callable[[], Any]
+    rounds: Rounds, worker: ExchangeWorker, attempt: Callable[[Callable[[], Any]], Any], alongside: Callable[[], Any]
 ) -> None:
-    """The worker is used only through `attempt(function, *arguments)`, which may put off an error and skip the rest.
+    """Every call of the worker goes through `attempt`, which may put an error off and skip the calls after it.
 
     `alongside` is called once, when as many rounds are under way as the buffers hold.
     """
-
-    def work(method: str, *arguments: Any) -> Any:
-        return attempt(lambda: getattr(worker, method)(*arguments))
-
     for i, device in enumerate(rounds.buffers):
-        _Exchange(rounds, work, device).run(None if i else alongside)
+        _Exchange(rounds, worker, attempt, device).run(None if i else alongside)
 
 
 @cache
@@ -65,50 +61,71 @@ def _streams(device: torch.device) -> tuple[Any, ...]:
 class _Exchange:
     """The rounds on one device, in one step."""
 
-    def __init__(self, rounds: Rounds, work: Callable[..., Any], device: torch.device) -> None:
-        self._rounds, self._work, self._module = rounds, work, torch.get_device_module(device)
+    def __init__(
+        self, rounds: Rounds, worker: ExchangeWorker, attempt: Callable[[Callable[[], Any]], Any], device: torch.device
+    ) -> None:
+        self._rounds, self._worker, self._attempt = rounds, worker, attempt
         self._own = [i for i, round in enumerate(rounds.all) if round.device == device]
+        self._module, self._buffers = torch.get_device_module(device), _Buffers(rounds, device)
         self._main, (self._link, *self._products) = self._module.current_stream(device), _streams(device)
-        self._buffers = _Buffers(rounds, device)
         self._done: dict[int, Any] = {}
         """By round, an event after its latest part."""
         self._forked: set[Any] = set()
 
     def run(self, alongside: Callable[[], Any] | None) -> None:
-        first, last = self._own[0], self._own[-1]
-        rounds, full = self._rounds.all, min(first + SHARD_BUFFERS - 1, last + 1)
         try:
-            for i in range(first, last + 1 + SHARD_BUFFERS):
-                if first <= i - SHARD_BUFFERS:
-                    self._main.wait_event(self._done[i - SHARD_BUFFERS])
-                    self._work("unpack", rounds[i - SHARD_BUFFERS], self._buffers.shards(i - SHARD_BUFFERS))
-                if i <= last:
-                    self._work("pack", rounds[i], self._buffers.shards(i))
-                    self._done[i] = self._main.record_event()
-                if first <= i - OWNER_BUFFERS <= last:
-                    self._on(self._link, i - OWNER_BUFFERS, self._buffers.reply)
-                if i <= last and rounds[i].hops:
-                    self._on(self._link, i, self._buffers.send)
-                if first <= i - 1 <= last and rounds[i - 1].owned:
-                    overlaps = self._work("can_overlap", rounds[i - 1])
-                    self._on(
-                        self._products[self._rounds.streams[i - 1]] if overlaps else self._main, i - 1, self._compute
-                    )
-                # Work that nothing waits for comes after the first sends, and before the first wait for a reply.
-                for j in range(first if i == full else i, min(i, last) + 1) if i >= full else ():
-                    self._work("advance", rounds[j])
-                if i == full and alongside:
-                    alongside()
+            for i in self._own[:SHARD_BUFFERS]:
+                self._start(i)
+            # Work that nothing waits for comes after the first sends, and before the first wait for a reply.
+            for i in self._own[:SHARD_BUFFERS]:
+                self._advance(i)
+            if alongside:
+                self._attempt(alongside)
+            for i in self._own:
+                self._unpack(i)
+                if i + SHARD_BUFFERS <= self._own[-1]:  # it takes over the shard buffer
+                    self._start(i + SHARD_BUFFERS)
+                    self._advance(i + SHARD_BUFFERS)
         except BaseException:
             for stream in self._forked:  # before the allocator can hand the buffers out again
                 self._main.wait_stream(stream)
             raise
 
+    def _start(self, i: int) -> None:
+        """Packs and sends a round, and queues as much of the earlier ones as must come first."""
+        round = self._rounds.all[i]
+        self._attempt(lambda: self._worker.pack(round, self._buffers.shards(i)))
+        self._done[i] = self._main.record_event()
+        if i - OWNER_BUFFERS >= self._own[0]:  # it hands over the owner buffer
+            self._on(self._link, i - OWNER_BUFFERS, self._buffers.reply)
+        if round.hops:
+            self._on(self._link, i, self._buffers.send)
+        if i > self._own[0]:  # only now, since on the caller's stream it would hold up the packing
+            self._compute(i - 1)
+        if i == self._own[-1]:
+            self._compute(i)
+            for left in self._own[-OWNER_BUFFERS:]:
+                self._on(self._link, left, self._buffers.reply)
+
     def _compute(self, i: int) -> None:
-        self._work("compute", self._rounds.all[i], self._buffers.owned(i), self._rounds.streams[i])
+        round, number = self._rounds.all[i], self._rounds.streams[i]
+
+        def compute(i: int) -> None:
+            self._attempt(lambda: self._worker.compute(round, self._buffers.owned(i), number))
+
+        if round.owned:
+            overlaps = self._attempt(lambda: self._worker.can_overlap(round))
+            self._on(self._products[number] if overlaps else self._main, i, compute)
+
+    def _advance(self, i: int) -> None:
+        self._attempt(lambda: self._worker.advance(self._rounds.all[i]))
+
+    def _unpack(self, i: int) -> None:
+        self._main.wait_event(self._done[i])
+        self._attempt(lambda: self._worker.unpack(self._rounds.all[i], self._buffers.shards(i)))
 
     def _on(self, stream: Any, i: int, part: Callable[[int], None]) -> None:
-        """Runs a part of round `i` after the one before it."""
+        """Runs a part of round `i` on this stream, after the part before it."""
         self._forked.add(stream)
         stream.wait_event(self._done[i])
         with self._module.stream(stream):

@@ -92,11 +92,11 @@ def all_to_all(handle: Any, target: Tensor, source: Tensor, gets: list[int], giv
 def all_gather_(group: RankGroup, buffer: Tensor, sizes: Sequence[int]) -> None:
     """Fills a buffer that has a part of this size for each rank, and in which each rank has written its own."""
     for handle, start, parts, mine in gather_steps(group, sizes):
-        pieces = buffer[start : start + sum(parts)]
+        whole = buffer[start : start + sum(parts)]
         if len(set(parts)) == 1:
-            _all_gather(pieces, pieces[mine * parts[0] : (mine + 1) * parts[0]], handle)
+            _all_gather(whole, whole[mine * parts[0] : (mine + 1) * parts[0]], handle)
             continue
-        for source, part in enumerate(pieces.split_with_sizes(parts)):  # an all-gather takes only equal parts
+        for source, part in enumerate(whole.split_with_sizes(parts)):  # an all-gather takes only equal parts
             if len(part):
                 dist.broadcast(part, group=handle, group_src=source)
 

@@ -10,17 +10,21 @@ from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from ..plan.layout import RankGroup
 from ..plan.plan import Plan, Reduce
-from ..plan.stages import SKIP, Marker, Stage
+from ..plan.stages import SKIP, Marker
 from .agreement import Peers, digest
 from .group import all_reduce_
 
 _VOTES = "the votes to skip"
+
+_last_steps: WeakKeyDictionary[Any, list[tuple[object, frozenset[str]]]] = WeakKeyDictionary()
+"""By process group, the sums over leaves and the paths of the last two steps."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,10 +38,6 @@ class Pipelined(Marker):
 @dataclass(frozen=True, kw_only=True)
 class Independent(Marker):
     """Anywhere in a chain, says that ranks outside the tree's meshes have no part in its norms and skips."""
-
-
-def pipeline_group(stages: Sequence[Stage]) -> RankGroup | None:
-    return next((stage.group for stage in stages if isinstance(stage, Pipelined)), None)
 
 
 class Joined(NamedTuple):
@@ -69,11 +69,26 @@ class Pipeline:
         self.last_voter = voters[-1] if voters else None
         """The position of the reduction after which this stage calls `vote`."""
         self._by_leaf = any(x.stage.over == "leaf" and x.stage.segments is None for x in self._reductions)
+        self._summed = {x.stage.name for x in self._reductions if x.stage.over == "leaf"}
+        self._paths = frozenset(leaf.path for leaf in plan.leaves)
         self._absent: Collection[str] = ()
         self._meeting = -1
         self._sequence: list[_AllReduce] = []
         self._joined: dict[str, Joined] = {}
         self._left: deque[_AllReduce] = deque()
+
+    def check_one_tree(self) -> None:
+        """Raises if steps alternate between two trees with one chain, as with an optimizer for each stage of a rank."""
+        steps = [*_last_steps.get(handle := self._group.handles[0], ()), (self._summed, self._paths)]
+        _last_steps[handle] = steps[-2:]
+        summed, paths = steps[0]
+        alternates = len(steps) == 3 and steps[2] == steps[0] and paths.isdisjoint(steps[1][1])
+        if alternates and summed and steps[1][0] == summed:
+            raise ValueError(
+                f"this rank steps leaves such as {min(paths)!r} and {min(steps[1][1])!r} in separate calls, so each "
+                "call's norms and skips miss the other's. Put all of a rank's pipeline stages in one tree, or one "
+                "Optimizer. If these are two models, give each its own process group."
+            )
 
     def begin(self, absent: Collection[str], may_fail: bool, can_wait: bool) -> bool:
         """Opens a step in which these leaves have no gradient. Returns whether any stage `may_fail` in it."""

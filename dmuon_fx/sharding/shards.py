@@ -118,6 +118,8 @@ class Shards:
         try:
             if self._peers.groups and can_wait:
                 arrivals = self._agree(grads, arrivals, self._settings(hyper, overwrites), runs_on)
+            if self.pipeline:
+                self.pipeline.check_one_tree()
         except Exception as error:
             self._stages.fail(error)
             raise

@@ -121,7 +121,7 @@ def test_a_gradient_missing_on_some_ranks_is_zero_there_and_missing_on_all_chang
 
 
 @on_ranks(2, gpu=(2,))
-def test_a_frozen_parameter_does_not_travel_until_it_thaws(device):
+def test_a_frozen_parameter_is_not_exchanged_until_it_thaws(device):
     params = {"w": torch.nn.Parameter(by_rows(randn(SHAPES, device), device)["w"], requires_grad=False)}
     tx = recipe()
     for frozen in (True, False):

@@ -20,7 +20,6 @@ from sharded import (
 from torch.distributed.tensor import Replicate, Shard
 
 import dmuon_fx as fx
-from dmuon_fx.sharding.costs import link_rates
 from trees import clone
 
 SHAPES = {f"w{i}": (256, 256 if i % 2 else 384) for i in range(12)} | {"bias": (256,)}
@@ -45,7 +44,7 @@ def test_delays_change_no_bit(device, layout):
 
     def train(before):
         params, state = clone(start), tx.init(start)
-        with link_rates(within_node=rate), fx.workspace_limit(4 << 20), collectives(before) as calls:
+        with fx.link_rates(within_node=rate), fx.workspace_limit(4 << 20), collectives(before) as calls:
             for grads in steps:
                 tx.step_({path: shard_like(x, start[path]) for path, x in grads.items()}, state, params)
         return [params, state], calls

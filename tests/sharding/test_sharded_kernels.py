@@ -1,4 +1,4 @@
-"""Travelling matrices on the kernels: in Triton's interpreter on CPU ranks, and compiled on a GPU."""
+"""Exchanged matrices on the kernels: in Triton's interpreter on CPU ranks, and compiled on a GPU."""
 
 from collections import Counter
 from contextlib import contextmanager
@@ -8,7 +8,19 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
-from sharded import alone, assert_matches, assert_steps_match, mesh_of, randn, recipe, shard, wire_in_16_bits
+from sharded import (
+    alone,
+    assert_matches,
+    assert_replicas_identical,
+    assert_steps_match,
+    collectives,
+    mesh_of,
+    named,
+    randn,
+    recipe,
+    shard,
+    wire_in_16_bits,
+)
 from test_sharded_layouts import READINGS, SHAPES, scattered
 from test_sharded_rows import ATTENTION, both
 from torch.distributed.tensor import Replicate, Shard
@@ -35,11 +47,11 @@ class OnTorch:
 
 @contextmanager
 def kernels(device, backend=None):
-    """Counts the pieces of each leaf that went through torch operations instead."""
+    """Counts the shards of each leaf that went through torch operations instead."""
     eager, unpack = Counter(), TorchWorker.unpack
 
     def count(self, round, returned):
-        eager.update(self.fusions[piece.leaf].leaf.path for piece in round.returned)
+        eager.update(self.fusions[x.leaf].leaf.path for x in round.returned)
         unpack(self, round, returned)
 
     backend = backend or ("triton" if device == "cpu" else "auto")
@@ -47,16 +59,18 @@ def kernels(device, backend=None):
         yield eager
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 @on_ranks(2, 4, gpu=(2,))
-def test_random_layouts_give_the_single_result_and_only_odd_readings_leave_the_kernels(device, seed):
+def test_random_layouts_give_the_single_result_with_every_pass_on_the_kernels(device, seed):
     whole = randn(SHAPES | {"experts": (2, 4, 6), "grouped_experts": (1, 2, 4, 3)}, device, torch.float32)
     tx = alone(fx.segment_clip(1.0), fx.muon_update(0.02, weight_decay=0.1, scale="original", matrices=READINGS))
     with kernels(device) as eager, fx.workspace_limit([4000, 1 << 30][seed]):
         assert_steps_match(tx, whole, scattered(whole, device, seed), 2e-2, steps=1 + seed, single=OnTorch(tx))
-    assert eager.keys() <= {"shuffled", "grouped_experts"}
+    assert not eager
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 @on_ranks(4, gpu=(2,))
 def test_normuon_and_qk_clip_give_the_single_result_on_random_layouts(device, seed):
@@ -67,6 +81,19 @@ def test_normuon_and_qk_clip_give_the_single_result_on_random_layouts(device, se
     assert not eager
 
 
+@on_ranks(2, gpu=(2,))
+def test_transposed_views_stay_on_a_16_bit_wire_and_a_users_function_keeps_its_passes_on_the_kernels(device):
+    whole = randn({"flipped": (8, 24), "heads": (8, 16)}, device, torch.float32)
+    views = {"flipped": fx.Rearrange("i o -> o i"), "heads": fx.Rearrange("o (h d) -> h o d", h=2)}
+    params = {path: shard(value, mesh_of(device), Shard(0)) for path, value in whole.items()}
+    tx = fx.chain(fx.matrixwise(lambda x: x.cumsum(-2)), fx.muon_update(0.02, matrices=views, scale="original"))
+    with kernels(device) as eager, collectives() as calls:
+        updates, _ = tx.update(params, tx.init(params), params)
+    assert_matches(updates, OnTorch(tx).update(whole, tx.init(whole), whole)[0], 2e-2)
+    assert not eager and any(call.dtype == torch.float16 for call in named(calls, "all_to_all"))
+
+
+@pytest.mark.slow
 @on_ranks(2, gpu=(2,))
 def test_a_leaf_whose_blocks_stay_home_or_span_rounds_keeps_all_its_state(device):
     whole, mesh = randn({"qkv": (32, 16), "experts": (3, 8, 16)}, device, torch.float32), mesh_of(device)
@@ -93,12 +120,22 @@ def test_ranks_on_different_backends_agree_and_replicas_that_do_not_send_keep_th
     assert len(eager) == 3 * on_torch
 
 
+@on_ranks(2, gpu=(2,))
+def test_replicas_on_different_backends_share_every_matrix_however_slow_their_link(device):
+    whole, tx = randn({"a": (24, 40), "b": (16, 16)}, device, torch.float32), fx.newton_schulz()
+    grads = {path: shard(value, mesh_of(device), Replicate()) for path, value in whole.items()}
+    with kernels(device, "torch" if dist.get_rank() else None), fx.link_rates(within_node=1.0):
+        updates, _ = tx.update(grads, tx.init(grads))
+    assert_matches(updates, {path: oracle.polar(value, fx.HALLEY).float() for path, value in whole.items()}, 2e-2)
+    assert_replicas_identical(updates)
+
+
 @pytest.mark.parametrize("mixed", [False, True])
 @on_ranks(2, gpu=(2,))
-def test_pieces_keep_the_whole_range_of_float32_though_their_blocks_differ_in_scale(device, mixed):
+def test_shards_keep_the_whole_range_of_float32_though_their_blocks_differ_in_scale(device, mixed):
     matrix = oracle.with_spectrum(20, 512).to(device)
     matrix /= matrix.abs().max()
-    # A piece has two blocks, and its last two rows are the second. Scales change at 2⁻⁷.
+    # A shard has two blocks, and its last two rows are the second. Scales change at 2⁻⁷.
     uneven = torch.tensor([*[2**-7.1] * 8, 1 / 16, 1 / 16, *[2**-7.1] * 10], device=device)[:, None] * matrix
     lopsided = torch.cat([0 * matrix[:10], 1e-30 * matrix[10:]])
     cases = [0 * matrix, 1e-40 * matrix, torch.finfo(torch.float32).max * matrix, uneven, lopsided]

@@ -25,7 +25,6 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.sharding.costs import link_rates
 
 SHAPES = {
     "five": (5, 8),
@@ -150,7 +149,7 @@ def test_each_matrix_is_computed_once_in_the_whole_mesh(device, seed):
 
 
 @on_ranks(2, 4, gpu=(2,))
-def test_local_experts_do_not_travel_and_clipping_adds_no_collective(device):
+def test_local_experts_stay_where_they_are_and_clipping_adds_no_collective(device):
     whole = randn({f"{i}.experts": (4, 6, 5) for i in range(5)}, device)
     params = {path: shard(value, mesh_of(device), Shard(0)) for path, value in whole.items()}
     found = []
@@ -205,12 +204,15 @@ def test_a_slower_link_makes_replicas_recompute_more_and_they_stay_identical(dev
     mesh = mesh_of(device, 2, dist.get_world_size() // 2)
     params, recomputed = {path: shard(x, mesh, Replicate(), Shard(0)) for path, x in whole.items()}, {}
     for rate in np.geomspace(1e14, 1e6, 60):
-        with wire_in_16_bits(), link_rates(within_node=1e15, between_nodes=rate, node_size=mesh.size(1)):
+        with wire_in_16_bits(), fx.link_rates(within_node=1e15, between_nodes=rate, node_size=mesh.size(1)):
             recomputed.setdefault(tx.explain(params).count("recomputed in each"), rate)
     counts = list(recomputed)
     assert counts == sorted(counts) and (counts[0], counts[-1]) == (0, 8) and len(counts) > 2
     for count in (counts[len(counts) // 2], 8):
-        with wire_in_16_bits(), link_rates(within_node=1e15, between_nodes=recomputed[count], node_size=mesh.size(1)):
+        with (
+            wire_in_16_bits(),
+            fx.link_rates(within_node=1e15, between_nodes=recomputed[count], node_size=mesh.size(1)),
+        ):
             assert_steps_match(tx, whole, params, 3e-2 if sixteen_bits else 1e-8, steps=1)
 
 
@@ -256,7 +258,7 @@ def test_three_mesh_dimensions_in_any_order_give_the_single_result(device, seed)
     params["conv"] = shard(whole["conv"], mesh, Shard(0), Shard(1), Shard(2))
     params["experts"] = shard(whole["experts"], mesh, Replicate(), Shard(1), Replicate())
     tx = alone(fx.segment_clip(1.0), fx.muon_update(0.02, matrices=READINGS))
-    with wire_in_16_bits(), link_rates(within_node=1e18):
+    with wire_in_16_bits(), fx.link_rates(within_node=1e18):
         assert_steps_match(tx, whole, params, 3e-2, steps=1)
 
 

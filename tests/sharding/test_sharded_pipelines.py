@@ -90,6 +90,16 @@ def test_a_rank_may_hold_several_stages_and_stages_may_use_the_same_paths(device
     assert_matches(staged.update(own, staged.init(own))[0], expected[dist.get_rank() :: 2])
 
 
+@on_ranks(2)
+def test_a_rank_that_steps_its_stages_one_by_one_is_refused_on_all(device):
+    tx = fx.chain(fx.pipelined_over(dist.new_group()), fx.segment_clip(1.0))
+    first, second = (randn({f"layers.{i}.weight": (4, 4)}, device) for i in range(dist.get_rank(), 4, 2))
+    for stage in (first, second):
+        tx.update(stage, tx.init(stage))
+    with pytest.raises(ValueError, match="all of a rank's pipeline stages in one tree"):
+        tx.update(first, tx.init(first))
+
+
 @pytest.mark.slow
 @on_ranks(8)
 def test_stages_on_several_meshes_of_two_dimensions_make_no_group(device):

@@ -9,7 +9,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 import dmuon_fx as fx
 from benchmarks.sharding import dtensor, fake_world, llama_3_8b
-from dmuon_fx.sharding.costs import current_link, flops, link_rates
+from dmuon_fx.sharding.costs import current_link, flops
 from dmuon_fx.sharding.owners import Exchange
 from dmuon_fx.sharding.rounds import rounds_of
 from dmuon_fx.sharding.traffic import assignments_of, flops_by_rank, traffic
@@ -55,9 +55,9 @@ def test_all_ranks_together_send_at_most_four_bytes_a_parameter():
 
 def test_replicas_share_everything_over_a_fast_link_nothing_over_a_slow_one_and_a_part_between_nodes():
     plan, whole = plan_on(0, 8, 8), 2 * SIZE / 8 * 7 / 8
-    with link_rates(between_nodes=1e12):
+    with fx.link_rates(between_nodes=1e12):
         assert traffic(plan).bytes_gathered == pytest.approx(whole, rel=0.05)
-    with link_rates(between_nodes=1e8):
+    with fx.link_rates(between_nodes=1e8):
         assert traffic(plan).bytes_gathered == 0
     assert 0.3 * whole < traffic(plan).bytes_gathered < 0.8 * whole
 
@@ -66,9 +66,9 @@ def test_link_rates_come_from_the_environment_and_bad_ones_are_refused(monkeypat
     plan = plan_on(0, 8, 8)
     monkeypatch.setenv("DMUON_FX_LINK", "350e9,1e8")
     assert traffic(plan).bytes_gathered == 0
-    with link_rates(node_size=64):
+    with fx.link_rates(node_size=64):
         assert traffic(plan).bytes_gathered > 0
-    with pytest.raises(ValueError, match="must be positive"), link_rates(within_node=0):
+    with pytest.raises(ValueError, match="must be positive"), fx.link_rates(within_node=0):
         pass
     monkeypatch.setenv("DMUON_FX_LINK", "fast")
     with pytest.raises(ValueError, match="DMUON_FX_LINK is 'fast'"):
