@@ -119,14 +119,9 @@ def _bind(
     if shards := shards_for(plan, tensors, slots):
         check_placements(plan, slots, tensors)
 
-    usual = {leaf.dtype: form for leaf, i in zip(leaves, grad_of, strict=True) if (form := forms[i])}
-    for leaf in plan.active:
-        i = grad_of[leaf.index]
-        known = earlier[i] if earlier else None
-        if known and not params and (known.shape, known.dtype, known.device) != (leaf.shape, leaf.dtype, leaf.device):
-            known = None
-        forms[i] = forms[i] or known or _guess(leaf, tensors[leaf.index], usual.get(leaf.dtype))
-    by_leaf = [forms[i] for i in grad_of]
+    known = [earlier[i] if earlier else None for i in grad_of]
+    by_leaf = _expected_forms(plan, [forms[i] for i in grad_of], known, tensors if params else None)
+    Selection(grad_of).put(forms, by_leaf)
     moving = sorted({leaf.index for leaf in plan.active} - {leaf.index for leaf in plan.frozen})
     used = [*slots, *(tensors[i] for i in moving if params)]
     uses = ((use, fusion.leaf.path) for fusion in plan.fusions for use in fusion.before + fusion.after)
@@ -152,6 +147,19 @@ def _with_known_leaves(leaves: list[Leaf], paths: Sequence[str], planned: Sequen
     known = {leaf.path: leaf for some in reversed(planned) for leaf in some if not leaf.distributed}
     known |= {leaf.path: leaf for leaf in leaves}
     return [replace(known[path], index=i) for i, path in enumerate(path for path in paths if path in known)]
+
+
+def _expected_forms(
+    plan: Plan, given: list[Form | None], earlier: Sequence[Form | None], params: Sequence[Tensor] | None
+) -> list[Form | None]:
+    """By leaf, the form of each active one's gradient: as it is now, or was earlier, or is likely to be."""
+    forms, usual = list(given), {leaf.dtype: form for leaf, form in zip(plan.leaves, given, strict=True) if form}
+    for leaf in (leaf for leaf in plan.active if given[leaf.index] is None):
+        old = earlier[leaf.index]
+        # Without parameters, the leaf itself may be known from another model's plan.
+        fits = old and (params or (old.shape, old.dtype, old.device) == (leaf.shape, leaf.dtype, leaf.device))
+        forms[leaf.index] = old if fits else _guess(leaf, params[leaf.index] if params else None, usual.get(leaf.dtype))
+    return forms
 
 
 def _guess(leaf: Leaf, param: Tensor | None, other: Form | None) -> Form:

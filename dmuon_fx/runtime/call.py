@@ -65,7 +65,7 @@ def run_flat(
     if not written and torch.is_inference_mode_enabled():
         with outside_inference_mode():
             return run_flat(nodes, given, grads, state, params, written)
-    try:
+    try:  # every check is made here, so that other ranks can be told of a refusal
         binding = bind(nodes, grads, state, params)
         gradients, slots = binding.grads.take(grads[0]), binding.slots.take(state[0])
         leaves = None if params is None else binding.params.take(params[0])
@@ -83,8 +83,22 @@ def run_flat(
             step.updates = shards.begin(gradients, leaves, step.hyper, written == "grads", runs_on)
     if overwrite:
         overwrite.protect(step.updates if written == "params" else step.params or [])
+    _execute(binding, step, gradients, written, needs_torch)
+    if not written:
+        _separate(step.updates, unwrap(gradients) if shards else gradients, step.plain)
+        _separate(step.state, unwrap(slots) if shards else slots, step.plain, but=FORMAT)
+        if shards and (any(shards.params) or any(shards.state)):
+            step.updates, step.state = wrap(step.updates, shards.updates), wrap(step.state, shards.state)
+        put(grads[0], binding.grads.positions, step.updates)
+        put(state[0], binding.slots.positions, step.state)
+    elif shards:  # autograd watches a DTensor's own version, not its shard's
+        changed = gradients if written == "grads" else binding.moving.take(leaves or ())
+        increment_version([x for x in (*changed, *slots) if x is not None])
+
+
+def _execute(binding: Binding, step: Step, gradients: Sequence[Any], written: Target, needs_torch: bool) -> None:
     offloaded = binding.host and OffloadedStep(binding.host, step)
-    prepared = binding.prepared_for(step.updates) if shards else binding.prepared
+    prepared = binding.prepared_for(step.updates) if step.shards else binding.prepared
     step.gradient_forms = prepared.gradient_forms
     if is_capturing(binding.plan.device):
         keep_for_replay(binding.plan, prepared.programs)
@@ -102,16 +116,6 @@ def run_flat(
         if step.wrote:
             _raise_partly_applied(error, written)
         raise
-    if not written:
-        _separate(step.updates, unwrap(gradients) if shards else gradients, step.plain)
-        _separate(step.state, unwrap(slots) if shards else slots, step.plain, but=FORMAT)
-        if shards and (any(shards.params) or any(shards.state)):
-            step.updates, step.state = wrap(step.updates, shards.updates), wrap(step.state, shards.state)
-        put(grads[0], binding.grads.positions, step.updates)
-        put(state[0], binding.slots.positions, step.state)
-    elif shards:  # autograd watches a DTensor's own version, not its shard's
-        changed = gradients if written == "grads" else binding.moving.take(leaves or ())
-        increment_version([x for x in (*changed, *slots) if x is not None])
 
 
 def _step(
@@ -138,11 +142,8 @@ def _step(
         raise RuntimeError("update_ cannot be differentiated or batched. Under torch.func, call tx.update.")
     if shards:
         grads, state, params = unwrap(grads), unwrap(state), params and unwrap(params)
-    updates, slots, leaves = (
-        AddressedList(grads),
-        AddressedList(state),
-        None if params is None else AddressedList(params),
-    )
+    leaves = None if params is None else AddressedList(params)
+    updates, slots = AddressedList(grads), AddressedList(state)
     step = Step(binding.plan, bool(written), plain, differentiated, updates, leaves, slots, hyper)
     step.shards, step.targets = shards, list(step.updates) if written == "grads" else None
     return step

@@ -130,11 +130,11 @@ class Written:
         self._ends = np.maximum.accumulate(np.concatenate(([0], ends)))
         """At i, the furthest end among the first i ranges."""
         if (suspects := (ends[:-1] > starts[1:]).nonzero()[0]).size:
-            members = [x for part, values in zip(parts, lists, strict=True) for x in _members(part, values)]
+            tensors = [x for part, values in zip(parts, lists, strict=True) for x in _placed(part, values)]
             # Ranges may also just interleave, as the columns of one matrix do.
             for at in suspects:
                 for other in order[at + 1 : starts.searchsorted(ends[at])]:
-                    _check_apart(members[order[at]], members[other])
+                    _check_apart(tensors[order[at]], tensors[other])
 
     def holds(self, x: Tensor) -> bool:
         return has_address(x) and bool(self.reaches(np.array([x.data_ptr()]), np.array([_span(x)])).size)
@@ -144,17 +144,17 @@ class Written:
         return (self._ends[self._starts.searchsorted(starts + spans)] > starts).nonzero()[0]
 
 
-class _Member(NamedTuple):
+class _Placed(NamedTuple):
     name: str
     tensor: Tensor
     address: int
 
 
-def _members(part: Located, values: Sequence[Any]) -> Iterable[_Member]:
-    return map(_Member, part.extents.names, part.extents.selection.take(values), part.addresses)
+def _placed(part: Located, values: Sequence[Any]) -> Iterable[_Placed]:
+    return map(_Placed, part.extents.names, part.extents.selection.take(values), part.addresses)
 
 
-def _check_apart(a: _Member, b: _Member) -> None:
+def _check_apart(a: _Placed, b: _Placed) -> None:
     if np.shares_memory(_as_array(a), _as_array(b)):
         (tree, _, first), (other_tree, _, second) = a.name.partition(" leaf "), b.name.partition(" leaf ")
         both = f"{tree} leaves {first} and {second}" if tree == other_tree else f"{a.name} and {b.name}"
@@ -164,11 +164,11 @@ def _check_apart(a: _Member, b: _Member) -> None:
         )
 
 
-def _as_array(member: _Member) -> np.ndarray:
+def _as_array(placed: _Placed) -> np.ndarray:
     """An array at the same addresses. They may be a GPU's, so it must never be read."""
-    x = member.tensor
+    x = placed.tensor
     strides = tuple(x.itemsize * int(stride) for stride in x.stride())
-    layout = {"data": (member.address, True), "shape": x.shape, "strides": strides, "typestr": f"<u{x.itemsize}"}
+    layout = {"data": (placed.address, True), "shape": x.shape, "strides": strides, "typestr": f"<u{x.itemsize}"}
     return np.asarray(SimpleNamespace(__array_interface__=layout | {"version": 3}))
 
 
