@@ -66,6 +66,7 @@ __all__ = [
     "newton_schulz",
     "normalize_rows",
     "normwise",
+    "offload_state",
     "orthogonalize",
     "partition",
     "pipelined_over",
