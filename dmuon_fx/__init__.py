@@ -20,10 +20,14 @@ from .transforms.custom import elementwise, from_functions, matrixwise, normwise
 from .transforms.distributed import independent, pipelined_over, replicated_over
 from .transforms.labels import labels_from, muon_labels
 from .transforms.momentum import momentum
+from .transforms.monitor import monitor, monitor_stats, skip_spikes
 from .transforms.muon import muon, muon_update
 from .transforms.newton_schulz import newton_schulz, orthogonalize
+from .transforms.norms import hyperball, normalize_matrices, scale_by_trust_ratio
 from .transforms.normuon import normalize_rows
+from .transforms.offload import offload_state
 from .transforms.qk_clip import qk_clip
+from .transforms.rms import scale_by_rms
 from .transforms.scaling import add_decayed_weights, scale_by_lr, scale_by_shape
 from .transforms.warmup import warmup_cosine, warmup_linear
 
@@ -54,16 +58,20 @@ __all__ = [
     "freeze",
     "from_functions",
     "halley",
+    "hyperball",
     "import_state",
     "independent",
     "labels_from",
     "link_rates",
     "matrixwise",
     "momentum",
+    "monitor",
+    "monitor_stats",
     "muon",
     "muon_labels",
     "muon_update",
     "newton_schulz",
+    "normalize_matrices",
     "normalize_rows",
     "normwise",
     "offload_state",
@@ -77,9 +85,12 @@ __all__ = [
     "rowwise",
     "scale_by_adam",
     "scale_by_lr",
+    "scale_by_rms",
     "scale_by_shape",
+    "scale_by_trust_ratio",
     "segment_clip",
     "skip_nonfinite",
+    "skip_spikes",
     "testing",
     "use_backend",
     "warmup_cosine",
