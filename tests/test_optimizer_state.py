@@ -373,6 +373,33 @@ def test_a_flattened_checkpoint_resumes_on_another_pipeline_split(tmp_path, spli
     torch.testing.assert_close(resumed.state_dict(), model.state_dict())
 
 
+@pytest.mark.parametrize("segments", [None, "all"])
+def test_a_resumed_run_may_add_or_drop_a_monitor_and_keeps_its_average_of_norms(segments):
+    tx = fx.chain(fx.skip_spikes(), recipe())
+    (model, opt), (plain, plain_opt) = twins(tx)
+    for seed, next_tx in enumerate([fx.monitor(tx, segments), tx]):
+        train(model, opt, [seed])
+        state_dict, opt = saved_and_loaded(opt.state_dict()), fx.Optimizer(model.named_parameters(), next_tx)
+        opt.load_state_dict(state_dict)
+    train(plain, plain_opt, range(2))
+    torch.testing.assert_close((model.state_dict(), opt.chain_state), (plain.state_dict(), plain_opt.chain_state))
+
+
+@pytest.mark.gpu
+def test_offloaded_state_resumes_and_returns_to_pinned_memory_when_a_trainer_moves_it():
+    (model, opt), (resumed, resumed_opt) = twins(fx.chain(fx.offload_state(), recipe()), "cuda")
+    train(model, opt, range(2))
+    resumed.load_state_dict(model.state_dict())
+    resumed_opt.load_state_dict(saved_and_loaded(opt.state_dict()))
+    for seed, move in enumerate([torch.Tensor.cuda, lambda x: x.cpu().clone()]):
+        for entry in resumed_opt.state.values():
+            entry.update({key: move(value) for key, value in entry.items()})
+        train(model, opt, [seed])
+        train(resumed, resumed_opt, [seed])
+        assert resumed_opt.state[resumed.up.weight]["momentum.m"].is_pinned()
+    assert_same(model, resumed)
+
+
 def grow_embedding(model):
     """In place, as transformers' resize_token_embeddings does."""
     model.embed.weight.data = torch.cat([model.embed.weight.data, torch.zeros(2, 8)])

@@ -19,6 +19,7 @@ Entry: TypeAlias = dict[str, Any]
 SHARED = "chain."
 """Starts an entry's keys for state that belongs to no parameter. In format 1, all such state was saved this way."""
 
+_MONITORED = {"grad_rms", "update_rms", "param_rms"}
 _IMPORT = "To go on with another chain or routing, call fx.import_state()."
 
 
@@ -79,9 +80,12 @@ def path_within(key: str, paths: Container[str]) -> str:
 
 
 def is_optional(field: str, fields: Container[str]) -> bool:
-    """Compensation comes and goes with the parameter's dtype, and a count with the state's, unless it is Adam's."""
+    """Compensation comes and goes with the parameter's dtype, and a count with the state's, unless it is Adam's.
+
+    A monitor steers nothing, so a resumed run may add or drop one.
+    """
     stage, _, last = field.rpartition(".")
-    return stage == COMPENSATION.name or (last == "count" and f"{stage}.v" not in fields)
+    return stage == COMPENSATION.name or last in _MONITORED or (last == "count" and f"{stage}.v" not in fields)
 
 
 def check_belongs(tx: Transform, places: Sequence[Place], saved: Contents) -> None:
@@ -91,8 +95,8 @@ def check_belongs(tx: Transform, places: Sequence[Place], saved: Contents) -> No
     for key in sorted(saved.shared.keys() - keys):
         if re.fullmatch(r"format\.v\d+", key):
             raise ValueError("the optimizer state is from a newer dmuon_fx. Upgrade the package.")
-        # Other pipeline stages have other labels, and a clip's records of the last step steer nothing.
-        if not key.startswith(stages) and key.split(".")[1:2] not in (["norm"], ["coefficient"]):
+        # Other pipeline stages have other labels, and records of the last step steer nothing.
+        if not key.startswith(stages) and {"norm", "coefficient", *_MONITORED}.isdisjoint(key.split(".")[1:2]):
             raise ValueError(f"the state holds {key!r}, which belongs to no stage of this chain. {_IMPORT}")
     wanted: defaultdict[str | None, dict[str, Place]] = defaultdict(dict)
     for place in places:

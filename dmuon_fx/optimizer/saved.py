@@ -120,7 +120,9 @@ class Saved:
         for group in groups:
             first, *others = {id(x): x for x in (group_of[saved_name[name]] for name in group["param_names"])}.values()
             differ = any(_comparable(other) != _comparable(first) for other in others)
-            if differ or not _values(first) or (len(groups) != len(self.groups) and not self.by_name):
+            # set_optimizer_state_dict leaves a group without entries if a saved one spans it and another.
+            is_blank = "name" not in first and not _values(first)
+            if differ or is_blank or (len(groups) != len(self.groups) and not self.by_name):
                 raise ValueError(
                     f"the parameters of param group {group.get('name')!r} were saved in other groups. Build the "
                     "optimizer with the same groups and pass the state dict straight to opt.load_state_dict(), or "

@@ -14,7 +14,7 @@ from ..plan.tree import flatten
 from ..runtime import call
 from ..runtime.signature import Signature
 from ..runtime.transform import Transform
-from ..sharding.dtensor import any_dtensor, spec_of
+from ..sharding.dtensor import any_dtensor, spec_of, unwrap
 from ..sharding.shards import share_failure
 from .contents import SHARED, Contents, Entry, check_belongs, copy_state, places_in
 from .grouped import GroupedChain
@@ -231,4 +231,5 @@ def _awaits_sharding(params: Sequence[Tensor]) -> bool:
 
 def _form(value: Tensor) -> tuple[Any, ...]:
     spec = spec_of(value)
-    return value.shape, value.dtype, value.device, spec and (spec.mesh, spec.placements)
+    is_pinned = value.is_cpu and torch.cuda.is_initialized() and unwrap([value])[0].is_pinned()
+    return value.shape, value.dtype, value.device, is_pinned, spec and (spec.mesh, spec.placements)
