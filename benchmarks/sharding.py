@@ -207,7 +207,9 @@ def main() -> None:
     else:
         with ThreadPoolExecutor(args.jobs) as pool:
             header = ["case", "ms a step", "with free collectives", "collectives end to end", "host"]
-            print_table(header, pool.map(partial(in_new_process, simulate, args), args.cases or CASES))
+            print_table(header, [])
+            for row in pool.map(partial(in_new_process, simulate, args), args.cases or CASES):  # each takes a while
+                print(f"| {row[0]} |", " | ".join(f"{cell:.2f}" for cell in row[1:]), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Takes a step through its plan's phases, on any backend."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ def _exchange(step: Step, backend: Backend, exchange: Exchange, alongside: Pass 
     assert step.shards
     rounds = step.shards.rounds_of(exchange)
     worker = step.attempt(backend.worker, exchange, rounds)
-    run_rounds(rounds, worker, step.attempt, lambda: alongside and backend.run_pass(alongside))
+    run_rounds(rounds, worker, step.attempt, partial(backend.run_pass, alongside) if alongside else None)
 
 
 def _reduce(step: Step, backend: Backend, read: Read) -> list[NewState]:

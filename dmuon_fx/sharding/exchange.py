@@ -39,7 +39,10 @@ class ExchangeWorker(Protocol):
 
 
 def run_rounds(
-    rounds: Rounds, worker: ExchangeWorker, attempt: Callable[[Callable[[], Any]], Any], alongside: Callable[[], Any]
+    rounds: Rounds,
+    worker: ExchangeWorker,
+    attempt: Callable[[Callable[[], Any]], Any],
+    alongside: Callable[[], Any] | None,
 ) -> None:
     """Every call of the worker goes through `attempt`, which may put an error off and skip the calls after it.
 

@@ -12,7 +12,7 @@ import torch
 from ..plan.plan import Fusion
 from ..settings import current_workspace_limit
 from .buffers import Round, extents, make_round
-from .costs import Link, flops, numel, worth_sharing
+from .costs import Link, flops, numel, owners_cost, worth_sharing
 from .owners import Assignment, Exchange, assign, assign_by_state, layout_of
 from .state import Owners
 
@@ -129,18 +129,20 @@ def _batches(fusions: Sequence[Fusion], most: int, link: Link | None, owners: Ow
 
 
 def _cut(assignments: list[Assignment], dtype: torch.dtype, most: int, leads: bool = True) -> list[list[Assignment]]:
-    """Cuts each owner's queue at the same numbers of bytes, so that owners are equally busy in each round.
+    """Cuts each owner's queue at the same points, so that owners are equally busy in each round.
 
     Unless it `leads` the exchange, other rounds hide its collectives, and its own are as few as fit.
     """
     if not assignments:
         return []
+    # A block counts as the bytes of the costliest one, in proportion to its cost.
+    costliest = max((x.block for x in assignments), key=owners_cost)
+    largest = numel(costliest) * dtype.itemsize
     queued: dict[tuple[int, int | None], int] = defaultdict(int)
     starts = []
     for assignment in assignments:
         starts.append(queued[place := (assignment.owner, assignment.replica)])
-        queued[place] += numel(assignment.block) * dtype.itemsize
-    largest = max(numel(x.block) for x in assignments) * dtype.itemsize
+        queued[place] += round(owners_cost(assignment.block) / owners_cost(costliest) * largest)
     replicas = len({replica for _, replica in queued})
     size = most // replicas  # a shard buffer has a window for each
     if size < largest:
