@@ -167,8 +167,13 @@ def first_step(name: str, shapes: Shapes, device: str) -> Result:
 
 
 def timing(name: str, shapes: Shapes, device: str) -> Result:
-    if device == "cpu":
-        return {"ms": milliseconds(CONTENDERS[name](parameters(shapes, device)), repeats=3, warm_up=1)}
+    repeats, warm_up = (3, 1) if device == "cpu" else (9, 4)
+    result = {"ms": milliseconds(CONTENDERS[name](parameters(shapes, device)), repeats, warm_up)}
+    reserved()  # frees the step's memory for the next contender
+    return result
+
+
+def timing_with_memory(name: str, shapes: Shapes, device: str) -> Result:
     outside_before = _outside_allocator()
     step = CONTENDERS[name](parameters(shapes, device))
     result = {"ms": milliseconds(step, repeats=9), "scratch GiB": peak_bytes(step) / 2**30}

@@ -26,7 +26,19 @@ import torch
 
 import dmuon_fx
 
-from .contenders import BASELINE, CONTENDERS, GRAM, OURS, VARIANTS, Result, elements, first_step, profiled, timing
+from .contenders import (
+    BASELINE,
+    CONTENDERS,
+    GRAM,
+    OURS,
+    VARIANTS,
+    Result,
+    elements,
+    first_step,
+    profiled,
+    timing,
+    timing_with_memory,
+)
 from .measure import print_table
 from .workers import Memory, Worker
 from .workloads import WORKLOADS, Shapes, gpt2, mlp
@@ -63,7 +75,8 @@ class Benchmark:
         self._start, self._lock = time.perf_counter(), threading.Lock()
 
     def worker(self, cache: str, baseline: bool = False) -> Worker:
-        worker = Worker(self.caches / cache, self.args.patience, self.caches / "packages" if baseline else None)
+        packages = self.caches / "packages" if baseline else None
+        worker = Worker(None if self.args.quick else self.caches / cache, self.args.patience, packages)
         if baseline and (found := worker.call(_package)) != (self.args.baseline / "dmuon_fx").resolve():
             raise RuntimeError(f"the baseline's process imported {found}")
         return worker
@@ -94,7 +107,7 @@ class Benchmark:
                 if BASELINE in names:
                     jobs.append(pool.submit(self._prepare, [BASELINE], workload, [colds[BASELINE, first]]))
                 if own := self._contenders(workload):
-                    needed = [job for (_, of), job in colds.items() if of in (first, workload)]
+                    needed = [job for (name, of), job in colds.items() if of in (first, workload) and name != BASELINE]
                     jobs.append(pool.submit(self._prepare, own, workload, needed))
         for job in (*jobs, *colds.values()):
             job.result()
@@ -104,7 +117,7 @@ class Benchmark:
         )
 
     def _warm_up(self, name: str, workload: str) -> None:
-        """Only fills the shared caches."""
+        """Only fills the caches."""
         with self.memory.claim(self._need(name, workload)), closing(self.worker("shared", name == BASELINE)) as worker:
             self._try(worker, first_step, name, workload)
 
@@ -143,7 +156,7 @@ class Benchmark:
 
     def measure(self) -> None:
         for worker, names, workload in self.turns:
-            for measurement in (timing, profiled) if self.gpu and not self.args.quick else (timing,):
+            for measurement in (timing_with_memory, profiled) if self.gpu and not self.args.quick else (timing,):
                 for name in names:
                     if result := self._try(worker, measurement, name, workload):
                         self._record(name, workload, result)
@@ -238,7 +251,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=known, default=list(usual))
     parser.add_argument("--contenders", nargs="+", choices=offered, help="by default all, or fewer with --quick")
     parser.add_argument("--baseline", type=Path, metavar="DIR", help="another checkout, whose step_ is timed too")
-    parser.add_argument("--quick", action="store_true", help="no first steps and no profiles")
+    parser.add_argument("--quick", action="store_true", help="only wall times, and with your usual compiler caches")
     parser.add_argument("--json", type=Path, help="rewritten as each result comes")
     parser.add_argument("--all-first-steps", action="store_true", help="by default most get only the first workload")
     parser.add_argument("--patience", type=float, default=150, help="seconds until one measurement is given up")
