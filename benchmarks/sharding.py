@@ -41,7 +41,7 @@ from dmuon_fx.sharding.traffic import assignments_of, flops_by_rank, traffic
 
 CASES = ["fsdp8", "fsdp64", "fsdp256", "hsdp2x8", "hsdp8x8", "ddp8"]
 CASES += ["fsdp4x2", "fsdp8+heads", "fsdp8+normuon", "moe8", "moe2x4"]
-WARM_UP = 4  # steps, in which the allocator settles and graphs are built
+WARM_UP = 3  # steps, in which the allocator settles and graphs are built
 
 
 def llama_3_8b() -> Shapes:
@@ -101,28 +101,27 @@ def fake_world(device: str, *mesh_shape: int, rank: int = 0) -> Iterator[DeviceM
         dist.destroy_process_group()
 
 
-def warm_step(case: Case, mesh: DeviceMesh, args: argparse.Namespace) -> Callable[[], Any]:
+def compiled_step(case: Case, mesh: DeviceMesh, args: argparse.Namespace) -> Callable[[], Any]:
     torch.manual_seed(0)  # so that replicas are alike
     params = {path: torch.nn.Parameter(x) for path, x in case.tree(mesh, args.device, args.model).items()}
     for param in params.values():
         param.grad = param.detach().clone()
     step = fx.Optimizer(params, case.chain()).step
-    for _ in range(WARM_UP):
-        step()
+    step()  # it compiles the kernels
     return step
 
 
 def milliseconds(step: Callable[[], Any], args: argparse.Namespace) -> tuple[float, float]:
     """The medians until the device is done, and until the call returns."""
     synchronize, times = torch.get_device_module(args.device).synchronize, []
-    for _ in range(args.steps):
+    for _ in range(WARM_UP + args.steps):
         synchronize()
         start = time.perf_counter()
         step()
         returned = time.perf_counter()
         synchronize()
         times.append((time.perf_counter() - start, returned - start))
-    wall, host = zip(*times, strict=True)
+    wall, host = zip(*times[WARM_UP:], strict=True)
     return 1e3 * statistics.median(wall), 1e3 * statistics.median(host)
 
 
@@ -131,12 +130,13 @@ def simulate(args: argparse.Namespace, name: str) -> list[object]:
 
     case, link = Case.parse(name), SimulatedLink(**rates(args), latency=args.latency, multiprocessors=args.sms)
     with fake_world("cuda", *case.mesh_shape) as mesh, link.installed(), fx.link_rates(**rates(args)):
-        step = warm_step(case, mesh, args)
+        step = compiled_step(case, mesh, args)
+        torch.cuda.synchronize()
         with open(args.lock, "a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             link.seconds = 0.0
             wall, host = milliseconds(step, args)
-            collectives, link.free = 1e3 * link.seconds / args.steps, True
+            collectives, link.free = 1e3 * link.seconds / (WARM_UP + args.steps), True
             return [name, wall, milliseconds(step, args)[0], collectives, host]
 
 
@@ -151,7 +151,7 @@ def plan(args: argparse.Namespace, name: str) -> list[object]:
 
 def measure(args: argparse.Namespace, name: str) -> list[object]:
     case = Case.parse(name)
-    return [name, *milliseconds(warm_step(case, init_device_mesh(args.device, case.mesh_shape), args), args)]
+    return [name, *milliseconds(compiled_step(case, init_device_mesh(args.device, case.mesh_shape), args), args)]
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
