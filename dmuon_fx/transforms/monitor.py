@@ -17,16 +17,20 @@ from .norms import both_squares
 _STEPS_TO_EARN_A_SKIP = 16  # a power of two, so that float32 counts them exactly
 
 
-def _rms(sums: Sums, term: str) -> Tensor:
-    return sums.root(term) * (torch.ones_like(sums[term]) * sums.size).clamp_min(1).rsqrt()
+def _rms(sums: Sums, **terms: str) -> Tensors:
+    """From `field=term`. An empty leaf's is zero."""
+    assert isinstance(sums.size, Tensor)
+    norms = {field: sums.root(term) for field, term in terms.items()}
+    root_size = sums.size.to(next(iter(norms.values())).dtype).clamp_min(1).sqrt()
+    return {field: norm / root_size for field, norm in norms.items()}
 
 
 def _log_input(sums: Sums, state: Tensors) -> tuple[Tensors, Tensors]:
-    return {}, {"grad_rms": _rms(sums, "squares")}
+    return {}, _rms(sums, grad_rms="squares")
 
 
 def _log_output(sums: Sums, state: Tensors) -> tuple[Tensors, Tensors]:
-    return {}, {"update_rms": _rms(sums, "update"), "param_rms": _rms(sums, "param")}
+    return {}, _rms(sums, update_rms="update", param_rms="param")
 
 
 def monitor(tx: Transform, segments: Labels | None = None, *, name: str = "monitor") -> Transform:
