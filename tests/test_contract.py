@@ -110,6 +110,7 @@ CASES = {
         lambda: each(lambda path: oracle.momentum() if path in MATRICES else lambda g, p: 0 * g),
     ),
     "independent": (fx.independent(), MODEL, stateless(lambda g, p: g)),
+    "offload_state": (fx.chain(fx.offload_state(), fx.momentum()), MODEL, lambda: each(lambda _: oracle.momentum())),
     "freeze": (fx.freeze(), MODEL, stateless(lambda g, p: 0 * g)),
     "elementwise": (lion(0.1, weight_decay=0.2), MODEL, lambda: each(lion_oracle)),
     "normwise": (fx.normwise(lambda norms: 1 / (norms + 1)), MODEL, stateless(lambda g, p: g / (g.norm() + 1))),
