@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 
 pytest.importorskip("triton")
 
+from dmuon_fx.kernels.launch import HostCall
 from dmuon_fx.kernels.syrk.triton_products import TritonKernels
 from dmuon_fx.runtime.self_check import check_by_value
 
@@ -42,10 +44,16 @@ class Skewed(TritonKernels):
 
 
 class WithoutLowParts(TritonKernels):
-    """As on matrix cores that flush subnormals: good enough for a random matrix, but not for a spiked one."""
+    """The factorisation loses its lo parts: good enough for a random matrix, but not for a spiked one."""
 
-    def product(self, product, alone=True):
-        return super().product(replace(product, a_low=None, b_low=None), alone)
+    def block_factor(self, factor):
+        launch = super().block_factor(factor)
+
+        def run(arena):
+            factor.low.tensor(arena).zero_()
+            launch(arena).run()
+
+        return lambda arena: HostCall(partial(run, arena))
 
 
 @pytest.fixture

@@ -92,3 +92,16 @@ def test_a_step_on_a_gpu_pads_like_matrices_into_one_batch_and_clips_huge_gradie
     assert stats["norm"].item() == pytest.approx(oracle.norm(grads.values()), rel=1e-6)
     for name, grad in grads.items():
         assert oracle.error(updates[name], oracle.polar(grad, fx.HALLEY)) < 0.01, name
+
+
+@pytest.mark.gpu
+def test_a_step_on_a_gpu_stays_within_the_workspace_limit():
+    shapes, limit = [(768, 768)] * 30 + [(768, 3072)] * 12 + [(2048, 512)] * 20, 128 << 20
+    params = {f"w{i}": torch.randn(shape, device="cuda") for i, shape in enumerate(shapes)}
+    grads, tx = {name: torch.randn_like(p) for name, p in params.items()}, fx.muon(1e-3)
+    state = tx.init(params)
+    with fx.use_backend("torch"), fx.workspace_limit(limit):
+        tx.step_(grads, state, params)  # the vendor's libraries take their own workspaces once
+        torch.cuda.reset_peak_memory_stats()
+        tx.step_(grads, state, params)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < limit

@@ -17,11 +17,13 @@ def use_of(fusion: Fusion) -> MatrixwiseUse:
     return fusion.matrix
 
 
-def _most_elements(fusion: Fusion, limit: int) -> int:
-    """How many elements a batch may have, by about how many copies of it the function keeps alive."""
-    on_accelerator = fusion.leaf.device.type != "cpu" and fusion.leaf.dtype != torch.float64
-    copies = 4 if use_of(fusion).stage.schedule and on_accelerator else 10
-    return limit // (copies * fusion.leaf.work_dtype.itemsize)
+def _most_elements(fusion: Fusion, blocks: Sequence[Block], limit: int) -> int:
+    """How many elements a batch of such blocks may have, by about how many copies the function keeps alive."""
+    copies = 10.0
+    if use_of(fusion).stage.schedule and fusion.leaf.device.type != "cpu" and fusion.leaf.dtype != torch.float64:
+        # Five of the matrix, and four of a square on its short side.
+        copies = 5 + 4 * max((min(x.rows, x.cols) / max(x.rows, x.cols) for x in blocks), default=1)
+    return int(limit / (copies * fusion.leaf.work_dtype.itemsize))
 
 
 def stackable(fusions: Sequence[Fusion], limit: int) -> Iterator[list[Fusion]]:
@@ -31,7 +33,8 @@ def stackable(fusions: Sequence[Fusion], limit: int) -> Iterator[list[Fusion]]:
         assert x.matrix
         alike.setdefault((x.matrix.position, x.matrix.blocks, x.leaf.work_dtype, x.leaf.device), []).append(x)
     for group in alike.values():
-        size = max(1, _most_elements(group[0], limit) // group[0].leaf.local_shape.numel())
+        first = group[0]
+        size = max(1, _most_elements(first, use_of(first).blocks, limit) // first.leaf.local_shape.numel())
         yield from (group[i : i + size] for i in range(0, len(group), size))
 
 
@@ -45,9 +48,11 @@ def same_short_sides(fusions: Sequence[Fusion], limit: int) -> list[list[Fusion]
 
     def pays(group: list[Fusion]) -> bool:
         blocks = [use_of(x).blocks[0] for x in group]
-        padded = sum(block.count for block in blocks) * max(block.rows * block.cols for block in blocks)
+        largest = max(blocks, key=lambda block: block.rows * block.cols)
+        padded = sum(block.count for block in blocks) * largest.rows * largest.cols
         several_shapes = len({(block.rows, block.cols) for block in blocks}) > 1
-        return several_shapes and padded <= min(_MOST_PADDED, _most_elements(group[0], limit) * 2 // 3)
+        room = _most_elements(group[0], [largest], limit) * 2 // 3  # padding keeps two more copies
+        return several_shapes and padded <= min(_MOST_PADDED, room)
 
     return list(filter(pays, alike.values()))
 
@@ -61,7 +66,7 @@ def batches_of(blocks: Sequence[tuple[Fusion, Block]], limit: int) -> Iterator[l
         alike.setdefault(kind, []).append(i)
     for places in alike.values():
         fusion, like = blocks[places[0]]
-        size = max(1, _most_elements(fusion, limit) // (like.count * like.rows * like.cols))
+        size = max(1, _most_elements(fusion, [like], limit) // (like.count * like.rows * like.cols))
         yield from (places[i : i + size] for i in range(0, len(places), size))
 
 

@@ -125,17 +125,23 @@ class TorchBackend:
         else:
             batches = [] if is_traced() else padded_batches(all_fusions)
         for fusions in batches:
-            for fusion, result in zip(fusions, map_padded(fusions, list(map(self.start, fusions))), strict=True):
-                self.finish(fusion, result)
+            self._run_padded(fusions)
         padded = {fusion.leaf.index for fusions in batches for fusion in fusions}
         for fusions in stackable([x for x in all_fusions if x.matrix and x.leaf.index not in padded], limit):
-            updates = {fusion.leaf.index: self.start(fusion) for fusion in fusions}
-            blocks = [(fusion, block) for fusion in fusions if fusion.matrix for block in fusion.matrix.blocks]
-            rows = {i: _rows(updates[fusion.leaf.index], block) for i, (fusion, block) in enumerate(blocks)}
-            del updates  # each is freed once it is in its batch
-            results, each = dict(map_matrices(self.step, blocks, rows.pop, limit)), len(blocks) // len(fusions)
-            for i, fusion in enumerate(fusions):
-                self.finish(fusion, _join([results[i * each + j] for j in range(each)]))
+            self._run_stacked(fusions, limit)
+
+    def _run_padded(self, fusions: Sequence[Fusion]) -> None:
+        for fusion, result in zip(fusions, map_padded(fusions, list(map(self.start, fusions))), strict=True):
+            self.finish(fusion, result)
+
+    def _run_stacked(self, fusions: Sequence[Fusion], limit: int) -> None:
+        updates = {fusion.leaf.index: self.start(fusion) for fusion in fusions}
+        blocks = [(fusion, block) for fusion in fusions if fusion.matrix for block in fusion.matrix.blocks]
+        rows = {i: _rows(updates[fusion.leaf.index], block) for i, (fusion, block) in enumerate(blocks)}
+        del updates  # each is freed once it is in its batch
+        results, each = dict(map_matrices(self.step, blocks, rows.pop, limit)), len(blocks) // len(fusions)
+        for i, fusion in enumerate(fusions):
+            self.finish(fusion, _join([results[i * each + j] for j in range(each)]))
 
     def worker(self, exchange: Exchange, rounds: Rounds) -> ExchangeWorker:
         return TorchWorker(self, exchange, rounds)
@@ -232,7 +238,7 @@ class TorchBackend:
 
 def _squared_norms(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
     """By id, each as a vector of one. They take a few launches in all."""
-    squares = {}
+    squares: dict[int, Tensor] = {}
     for device in {x.device for x in tensors}:
         own = [x for x in tensors if x.device == device]
         norms = torch.stack(torch._foreach_norm(own, 2, dtype=sums_dtype(device)))

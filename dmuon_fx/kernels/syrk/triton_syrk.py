@@ -51,10 +51,9 @@ def _dither(total, i, j):
 @triton.jit
 def _epilogue(
     total, arena, out_descriptor, target, out_pitch, row, col, out, out_low, a_low, addends, weights,
-    shift, a_low_weight, addend_count, keeps_low, low_band, transposed, mirror, dither,
+    shift, a_low_weight, addend_count, keeps_low, low_band, transposed, mirror, dither, SIDE: tl.constexpr,
 ):  # fmt: skip
     """Adds what a square tile has besides its product, and stores it. Loops keep one copy of each load and store."""
-    SIDE: tl.constexpr = total.shape[0]
     i, j = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
     for n in tl.range(addend_count + (row == col and a_low_weight != 0), num_stages=1):
         at = tl.where(n < addend_count, (_pick(addends, n) // 16).to(tl.int32) + target, a_low)
@@ -133,7 +132,7 @@ def triton_syrk(
     if ROWS == COLS:
         _epilogue(
             total, arena, out_descriptor, target, out_pitch, row, col, out, out_low, a_low, addends, weights,
-            shift, a_low_weight, addend_count, keeps_low, low_band, transposed, mirror, dither,
+            shift, a_low_weight, addend_count, keeps_low, low_band, transposed, mirror, dither, ROWS,
         )  # fmt: skip
     elif B_TRANSPOSED:  # an oblong tile is of a plain QX, which is stored as X lies
         _store(arena, out_descriptor, out + target, out_pitch, row, col, total.to(tl.float16))
