@@ -1,4 +1,4 @@
-"""QK-clip, which makes Muon into MuonClip (Kimi RankGroup, arXiv 2507.20534)."""
+"""QK-clip, which makes Muon into MuonClip (Kimi Team, arXiv 2507.20534)."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
