@@ -16,8 +16,19 @@ SHAPES = {
     "embed": (9, 7),
     "bias": (8,),
 }
-# More patches than the persistent kernel has clusters. Triton's blocks take one tile each, so it would only be slower.
+_VIEWED = {"transposed": (150, 261), "heads": (70, 99), "in_out": (131, 200), "absent": (33, 20)}
+# More cluster tiles than the persistent kernel has clusters. It would only slow Triton, with its tile a block.
 _FILLING = {"large": (1100, 2048), "experts": (30, 384, 512)}
+
+
+def _reductions_and_views() -> None:
+    params, grads = random_tree(_VIEWED), random_tree(_VIEWED)
+    params["transposed"], grads["absent"] = params["transposed"].T.contiguous().T, None
+    views = {"heads": fx.Rearrange("o (h d) -> h o d", h=3), "in_out": fx.Rearrange("i o -> o i")}
+    stages = fx.momentum(), fx.newton_schulz(matrices=views), fx.normalize_rows(long_side=True), fx.hyperball(1e-2)
+    tx = fx.monitor(fx.chain(fx.skip_spikes(), *stages))
+    tx.step_(grads, tx.init(params), params)
+    print("reductions finite:", all(p.isfinite().all() for p in params.values()))
 
 
 def main() -> None:
@@ -32,6 +43,8 @@ def main() -> None:
         state = tx.init(params)
         tx.step_(grads, state, params)
         fx.apply_updates_(params, tx.update(grads, state, params)[0])
+        tx.update_(grads, state, params)
+        _reductions_and_views()
     print(backend, "finite:", all(p.isfinite().all() for p in params.values()))
 
 

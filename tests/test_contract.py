@@ -232,6 +232,18 @@ def test_from_functions_may_write_into_what_it_is_given():
     fx.testing.check_transform(stateless_functions(lambda x: x.mul_(2)))
 
 
+def test_from_functions_keeps_a_leafs_state_of_any_shape_while_it_has_no_gradient():
+    def init(params):
+        return {path: torch.ones(len(x), len(x)) for path, x in params.items()}
+
+    tx = fx.from_functions(
+        init, lambda u, state, _: (u, {path: x / 2 + u[path] @ u[path].T for path, x in state.items()})
+    )
+    params = {"busy": torch.ones(2, 3), "idle": torch.ones(4, 3)}
+    state = tx.update({"busy": torch.ones(2, 3), "idle": None}, tx.init(params), params)[1]
+    assert [x.unique().tolist() for x in optree.tree_leaves(state["from_functions"])] == [[3.5], [1.0]]
+
+
 def test_check_transform_can_leave_out_derivatives():
     fx.testing.check_transform(stateless_functions(WrongDerivative.apply), differentiable=False)
 

@@ -1,9 +1,8 @@
-"""The torch engine's short cuts (bundles of leaves, compiled loops on the CPU) change no result."""
+"""The short cuts on the CPU (flat buckets, compiled loops) change no result."""
 
 import random
 from contextlib import contextmanager
 from itertools import product
-from unittest import mock
 
 import optree
 import pytest
@@ -12,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.backends.torch import backend as eager
 
 SHAPES = {"a": (5, 7), "b": (5, 7), "c": (3,), "d": (3,), "e": (), "f": (0, 2), "g": (130, 131), "h": (4, 2, 3, 3)}
 
@@ -25,7 +23,7 @@ def backend(request):
 
 @contextmanager
 def leaf_by_leaf():
-    with fx.use_backend("torch"), mock.patch.object(eager, "flat_buckets", lambda sweep, limit: ([], sweep.fusions)):
+    with fx.use_backend("torch"), fx.workspace_limit(1):
         yield
 
 

@@ -89,6 +89,17 @@ def test_it_scales_the_stepped_weights_from_live_logits_and_keeps_no_state(targe
     torch.testing.assert_close(params, expected)
 
 
+def test_a_replaced_tensor_of_logits_is_read(target):
+    params = attention({"q_proj": HEADS, "k_proj": HEADS}, target.device)
+    max_logits = {"attn": torch.zeros(HEADS, device=target.device)}
+    tx, zeros = fx.qk_clip(max_logits, head_dim=DIM), optree.tree_map(torch.zeros_like, params)
+    state, expected = tx.init(params), optree.tree_map(lambda x: x / 2, params)
+    tx.step_(zeros, state, params)
+    max_logits["attn"] = torch.full((HEADS,), 400.0, device=target.device)
+    tx.step_(zeros, state, params)
+    torch.testing.assert_close(params, expected)
+
+
 def test_the_optimizer_clips_torchs_attention_behind_wrappers_and_in_bfloat16(target):
     model = torch.nn.ModuleDict({"attn": torch.nn.MultiheadAttention(8, 2)}).to(target.device, torch.bfloat16)
     weight, logits = model.attn.in_proj_weight, torch.zeros(2)

@@ -19,8 +19,6 @@ from ..plan.plan import ElementwiseUse, Read, Reduce
 from ..plan.stages import Stage
 from ..selection import Selection
 from .eligibility import dense_copy
-from .eligibility import is_dense as is_dense
-from .eligibility import memory_order as memory_order
 from .outputs import Blank, Order, Outputs
 from .step import Step, cast, moved
 

@@ -83,21 +83,24 @@ class _Planner:
         self.early: list[Read] = []
         self.phases: list[Phase] = []
         self.riding: list[Read] = []
+        """Logs, whose sums are taken by the passes that make their input."""
         self.matrix_uses: dict[int, MatrixwiseUse] = {}
         self.late: set[int] = set()
         """The leaves whose updates depend on something that has been written."""
         self.stepping: set[int] = set()
+        """The leaves to which a learning rate has been applied."""
         self.frozen: set[int] = set()
         self.ended: dict[int, str] = {}
+        """By leaf, the stage that took its update for a finished step."""
 
     def plan(self) -> Plan:
-        members: list[list[Leaf]] = [[] for _ in self.stages]
+        by_stage: list[list[Leaf]] = [[] for _ in self.stages]
         for leaf, route in zip(self.leaves, self.routes, strict=True):
             for position in route:
-                members[position].append(leaf)
-        for position in [i for i, stage in enumerate(self.stages) if isinstance(stage, Guard)][:1]:
-            self.add_reduction(position, GUARD, self.leaves)
-        for position, (stage, leaves) in enumerate(zip(self.stages, members, strict=True)):
+                by_stage[position].append(leaf)
+        if guards := [position for position, stage in enumerate(self.stages) if isinstance(stage, Guard)]:
+            self.add_reduction(guards[0], GUARD, self.leaves)
+        for position, (stage, leaves) in enumerate(zip(self.stages, by_stage, strict=True)):
             self.add(position, stage, leaves)
         self.check_patterns()
         moving = [leaf for leaf in self.leaves if leaf.index not in self.frozen]
@@ -120,13 +123,8 @@ class _Planner:
     def add(self, position: int, stage: Stage, leaves: list[Leaf]) -> None:
         if views := getattr(stage, "matrices", None):
             self.note_patterns(stage.name, unmatched_globs(views, leaves, self.gaps))
-        for leaf in leaves if stage.applies_lr else ():
-            if name := self.ended.get(leaf.index):
-                raise ValueError(
-                    f"{name} acts on the finished step of leaf {leaf.path!r}, but {stage.name} applies a learning "
-                    f"rate after it. Put {name} last in the chain."
-                )
-            self.stepping.add(leaf.index)
+        if stage.applies_lr:
+            self.add_learning_rate(stage, leaves)
         if isinstance(stage, Elementwise):
             for leaf in leaves:
                 self.append(leaf, self.use(position, stage, leaf))
@@ -138,6 +136,15 @@ class _Planner:
             self.add_opaque(position, stage, leaves)
         elif isinstance(stage, Freeze):
             self.frozen.update(leaf.index for leaf in leaves)
+
+    def add_learning_rate(self, stage: Stage, leaves: list[Leaf]) -> None:
+        for leaf in leaves:
+            if name := self.ended.get(leaf.index):
+                raise ValueError(
+                    f"{name} acts on the finished step of leaf {leaf.path!r}, but {stage.name} applies a learning "
+                    f"rate after it. Put {name} last in the chain."
+                )
+            self.stepping.add(leaf.index)
 
     def use(self, position: int, stage: Elementwise, leaf: Leaf) -> ElementwiseUse:
         spans: list[tuple[int, int, tuple[int, int] | None]] = [(0, leaf.shape[0] if leaf.shape else 1, None)]
@@ -208,15 +215,15 @@ class _Planner:
             entries.within_matrices({x: self.view(x, stage.matrices) for x in leaves}, self.active(leaves), add_slot)
         else:
             groups = self.row_groups(position, stage, leaves)
-            entries.over_row_groups(groups, self.active(leaves := list(groups)), bool(names))
+            leaves = list(groups)
+            entries.over_row_groups(groups, self.active(leaves), bool(names))
         if entries.places or stage.over == "leaf":  # other pipeline stages may have leaves for it
             self.add_read(position, terms, names, entries)
         if stage.applied:
             apply = Apply.of(stage)
-            for leaf, (first, map) in entries.places.items():
-                self.append(
-                    leaf, replace(self.use(position, apply, leaf), coefficients=stage.applied, first=first, entries=map)
-                )
+            for leaf, (first, places) in entries.places.items():
+                use = self.use(position, apply, leaf)
+                self.append(leaf, replace(use, coefficients=stage.applied, first=first, entries=places))
         if stage.final:
             self.ended |= {leaf.index: stage.name for leaf in leaves}
 
@@ -224,14 +231,11 @@ class _Planner:
         """Finds the cheapest place for a reduction's sums."""
         stage, over_leaves = entries.stage, entries.stage.over == "leaf"
         rows, leaves = {name: row for row, name in enumerate(names)}, list(entries.places) if names else []
-        uses = {
-            x: replace(
-                self.use(position, terms, x), terms=rows, first=entries.places[x][0], entries=entries.places[x][1]
-            )
-            for x in leaves
-        }
-        if over_leaves:
-            uses = {leaf: replace(use, first=leaf.index) for leaf, use in uses.items()}
+        uses = {}
+        for leaf in leaves:
+            first, places = entries.places[leaf]
+            use = self.use(position, terms, leaf)
+            uses[leaf] = replace(use, terms=rows, first=leaf.index if over_leaves else first, entries=places)
         shape = (len(names), len(self.leaves) if over_leaves else entries.size)
         untouched = all(x.index not in self.late and not self.prefix(x) for x in leaves)
         if over_leaves and untouched:
@@ -257,7 +261,8 @@ class _Planner:
                 f"{late[0].path!r}. Put it before every matrixwise and from_functions stage."
             )
         (self.phases if late else self.early).append(read)
-        self.late.update(leaf.index for leaf in entries.places if late)
+        if late:
+            self.late.update(leaf.index for leaf in entries.places)
 
     def prefix(self, leaf: Leaf) -> tuple[ElementwiseUse, ...]:
         """The rules between memory and the leaf's present update."""
@@ -268,9 +273,10 @@ class _Planner:
         moving = {leaf.path: leaf for leaf in self.leaves if leaf.index not in self.frozen}
         shapes = dict.fromkeys(self.paths) | {path: leaf.shape for path, leaf in moving.items()}
         groups = {moving[path]: np.asarray(x) for path, x in stage.over(shapes).items() if shapes[path] is not None}
-        for path in sorted(leaf.path for leaf in groups.keys() - leaves):
+        if strays := sorted(leaf.path for leaf in groups.keys() - leaves):
             raise ValueError(
-                f"{stage.name} must scale leaf {path!r}, which takes another branch. Put it last in the whole chain."
+                f"{stage.name} must scale leaf {strays[0]!r}, which takes another branch. "
+                "Put it last in the whole chain."
             )
         for leaf in set(leaves) - groups.keys():
             self.routes[leaf.index].remove(position)
@@ -319,8 +325,8 @@ class _Planner:
             self.patterns[name, pattern] = self.patterns.get((name, pattern), error) and error
 
     def check_patterns(self) -> None:
-        for error in filter(None, () if self.partial_tree else self.patterns.values()):
-            raise ValueError(error)
+        if not self.partial_tree and (errors := list(filter(None, self.patterns.values()))):
+            raise ValueError(errors[0])
 
 
 class _RawRead:
