@@ -46,6 +46,17 @@ def test_monitor_records_the_step_and_does_not_change_it(target, segments):
 
 
 @pytest.mark.interpreter
+def test_a_log_by_leaf_shares_the_clips_read(target):
+    params = {name: torch.ones(size, device=target.device) for name, size in [("a", 4), ("b", 9)]}
+    tx = fx.monitor(fx.segment_clip(1.0, segments="all"))
+    state = tx.init(params)
+    for scale in (2.0, 3.0, 5.0):  # the third step replays a graph
+        tx.update_({"a": scale * params["a"], "b": 0 * params["b"]}, state, params)
+        stats = {name: x.item() for name, x in fx.monitor_stats(state).items()}
+        assert [stats[x] for x in ("grad_rms/a", "grad_rms/b", "update_rms/a")] == pytest.approx([scale, 0, 0.5])
+
+
+@pytest.mark.interpreter
 def test_a_skipped_step_shows_which_gradient_was_at_fault(target):
     tx, params = fx.monitor(fx.muon(0.1, schedule=QUICK)), model(target.device)
     state, grads, before = tx.init(params), random_like(params), clone(params)

@@ -1,6 +1,7 @@
 """Takes a read's sums across the ranks and through the reductions' rules. Every rank runs a rule on all its sums."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -48,10 +49,11 @@ def store_states(step: Step, states: Sequence[NewState]) -> None:
         value = cast(value, step.state[own[0]].dtype)
         if not records and step.skip is not None and not step.known_taken:
             value = step.gate(value, torch.stack([step.state[slot] for slot in own]))
-        for slot, part in zip(own, value.unbind(), strict=True):
-            if step.plan.slots[slot].leaf not in step.absent:
-                slots.append(slot)
-                values.append(part)
+        slots += own
+        values += value.unbind()
+    if step.absent:
+        present = [step.plan.slots[slot].leaf not in step.absent for slot in slots]
+        slots, values = list(compress(slots, present)), list(compress(values, present))
     if slots:
         step.store_all(slots, values)
 

@@ -22,7 +22,7 @@ from ..step import NewState, Step, moved
 from ..torch.backend import TorchBackend
 from .exchange import ExchangePrograms, GpuWorker
 from .functions import FunctionPrograms
-from .reads import ReadProgram, RuleProgram, has_kernel_rules, runs_rules
+from .reads import ReadProgram, RuleProgram, fused_rules, has_kernel_rules
 from .reductions import BucketReductions, running
 
 
@@ -50,13 +50,13 @@ class GpuBackend:
         step = self.step
         program = step.attempt(self._read_program, read)
         if program and program.rules:
-            return step.attempt(program.rules.reduce, step) or []
+            return step.attempt(program.reduce, step) or []
         sums = step.attempt(self.sums, read)
         if sums is None or not (step.shards and has_kernel_rules(step, read)):
             return run_reductions(step, read, sums)
         totals = step.shards.total(sums).contiguous()
         rules = step.attempt(self._prepared.get, read, "rules", lambda: RuleProgram.of_totals(step, read, self.kernels))
-        return step.attempt(lambda: rules.reduce(step, totals)) or []
+        return step.attempt(lambda: rules.deliver(step, rules.launch(step, totals))) or []
 
     def _with_rest(self, sums: Tensor | None, rest: Read) -> Tensor:
         """The kernels' sums, if they took any leaves, and those of the rest."""
@@ -88,9 +88,7 @@ class GpuBackend:
         return program, [program]
 
     def _prepare_read(self, read: Read, step: Step) -> ReadProgram:
-        return ReadProgram(
-            step, read, *self._targets(read.fusions, read, read.reductions if runs_rules(step, read) else ())
-        )
+        return ReadProgram(step, read, *self._targets(read.fusions, read, fused_rules(step, read)))
 
     def _prepare_pass(self, phase: Pass, step: Step) -> tuple[StepProgram, FunctionPrograms, Pass]:
         taken, rest = split_by_kernels(phase.fusions, step, on_gpu=True)

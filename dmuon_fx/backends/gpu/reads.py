@@ -32,15 +32,20 @@ class _Results(NamedTuple):
 
 def has_kernel_rules(step: Step, read: Read) -> bool:
     """Whether the kernels can take the read's rules. Missing gradients and other pipeline stages change the sums."""
-    on_labels = all(x.formulas and x.stage.segments is not None and not x.stage.vectors for x in read.reductions)
+    on_labels = all(map(_is_traced_over_labels, read.reductions))
     is_pipelined = step.shards and step.shards.pipeline
     return on_labels and step.plain and step.plan.on_one_device and not step.absent and not is_pipelined
 
 
-def runs_rules(step: Step, read: Read) -> bool:
-    """Whether one program takes both the sums and the rules."""
+def _is_traced_over_labels(reduce: Reduce) -> bool:
+    return bool(reduce.formulas) and reduce.stage.segments is not None and not reduce.stage.vectors
+
+
+def fused_rules(step: Step, read: Read) -> tuple[Reduce, ...]:
+    """The rules that run in the program that takes the sums: none, or all but logs, for which nothing waits."""
+    rules = tuple(x for x in read.reductions if x.stage.coefficients or _is_traced_over_labels(x))
     whole = len(read.fusions) * read.shape[0] and not split_by_kernels(read.fusions, step, on_gpu=True)[1].fusions
-    return bool(whole and not step.plan.groups and has_kernel_rules(step, read))
+    return rules if whole and not step.plan.groups and has_kernel_rules(step, replace(read, reductions=rules)) else ()
 
 
 class ReadProgram:
@@ -50,7 +55,17 @@ class ReadProgram:
         self.rest = replace(read, fusions=tuple(x for x in rest.fusions if x.leaf.local_shape.numel()))
         lowerings = [Lowering(target, step, *pair) for pair in taken for target in targets]
         program.program.add_pointwise((kernel for x in lowerings for kernel in x.read_kernels()), LAST)
-        self.rules = RuleProgram(step, read, program, *program.finish_sums(read)) if runs_rules(step, read) else None
+        fused = replace(read, reductions=fused_rules(step, read))
+        self.rules = RuleProgram(step, fused, program, *program.finish_sums(read)) if fused.reductions else None
+        self._logs = replace(read, reductions=tuple(x for x in read.reductions if x not in fused.reductions))
+
+    def reduce(self, step: Step) -> list[NewState]:
+        """Takes the sums and runs `rules`. The other rules are left for the end of the step."""
+        assert self.rules
+        arena = self.rules.launch(step)
+        if self._logs.reductions:
+            step.logs.append((self._logs, self._program.sums(arena)))
+        return self.rules.deliver(step, arena)
 
     def sums(self, step: Step) -> Tensor | None:
         """None if the kernels take none of the leaves."""
@@ -94,14 +109,18 @@ class RuleProgram:
 
     @classmethod
     def of_totals(cls, step: Step, read: Read, kernels: Kernels) -> "RuleProgram":
-        """For sums over all ranks, which `reduce` is given."""
+        """For sums over all ranks, which `launch` is given."""
         target = StepProgram(kernels, step, (), read=read, rules=read.reductions)
         return cls(step, read, target, target.address(BUFFER, 0), np.arange(math.prod(read.shape)))
 
-    def reduce(self, step: Step, *totals: Tensor) -> list[NewState]:
-        """`run_reductions`, on the kernels."""
-        arena, last = self._program.launch(step, (), *totals), self._last
+    def launch(self, step: Step, *totals: Tensor) -> Tensor:
+        arena = self._program.launch(step, (), *totals)
         assert arena is not None
+        return arena
+
+    def deliver(self, step: Step, arena: Tensor) -> list[NewState]:
+        """Leaves the coefficients and the votes in `step`, as `run_reductions` does."""
+        last = self._last
         if last is None or last.arena is not arena:
             last = self._last = self._results(arena)
         step.coefficients |= last.coefficients
