@@ -75,7 +75,7 @@ def test_the_install_check_fails_with_advice_on_a_wrong_result(no_arguments, cap
     def faulty(tx, grads, state, params):
         step_(tx, grads, state, params)
         if params["odd"].element_size() == 4:
-            params["odd"][-1] = 0
+            params["odd"].detach()[-1] = 0
 
     monkeypatch.setattr(fx.Transform, "step_", faulty)
     assert install_check.main() == 1

@@ -154,8 +154,9 @@ def test_local_experts_stay_where_they_are_and_clipping_adds_no_collective(devic
     params = {path: shard(value, mesh_of(device), Shard(0)) for path, value in whole.items()}
     found = []
     for tx in (fx.muon(0.1), alone(fx.segment_clip(1.0, segments=lambda path, _: path), fx.muon(0.1))):
+        tx.step_(params, state := tx.init(params), params)  # a first step ends with a poll
         with collectives() as calls:
-            tx.step_(params, tx.init(params), params)
+            tx.step_(params, state, params)
         found.append([call.name for call in calls])
     assert found[0] == found[1] and set(found[0]) == {"all_reduce"}
     assert "owners: no matrix is exchanged" in tx.explain(params)

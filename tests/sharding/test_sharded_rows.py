@@ -40,8 +40,9 @@ def test_the_largest_logit_on_any_rank_counts_and_each_stage_adds_one_reduction(
     assert_steps_match(tx, whole, params, single=both())
     counts = []
     for chain in (recipe(), tx):
+        chain.update(params, state := chain.init(params), params)  # a first step ends with a poll
         with collectives() as calls:
-            chain.update(params, chain.init(params), params)
+            chain.update(params, state, params)
         counts.append(len(calls))
     assert counts[1] == counts[0] + 2
 
