@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from operator import attrgetter, getitem, is_
 from typing import Any
 
@@ -188,7 +189,9 @@ class Layout:
             now = group["params"]
             if len(now) != len(params) or not all(map(is_, now, params)) or group.get("param_names") != names:
                 return False
-        is_same = self._signature == Signature(self._params) or list(map(_traits, self._params)) == self._traits
+        # A DTensor's attributes take half the time without the look-up of __torch_function__.
+        with torch._C.DisableTorchFunctionSubclass() if self._signature is None else nullcontext():
+            is_same = self._signature == Signature(self._params) or list(map(_traits, self._params)) == self._traits
         return is_same and not any(param.grad is not None for param in self._idle)
 
     def tensors(self) -> list[Tensor]:
