@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.job import Job
 from ..kernels.pointwise.kernel import SUMS_BLOCK, Address, Pointwise
-from ..kernels.syrk.job import Job
 from ..plan.matrices import Block
 from ..plan.plan import ElementwiseUse, Fusion, Pass
 from .eligibility import StoredMatrices, is_dense, kernel_order

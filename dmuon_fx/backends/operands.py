@@ -11,8 +11,8 @@ from torch.autograd.graph import increment_version
 
 from ..kernels.launch import LAST
 from ..kernels.pointwise.kernel import Address, Pointwise
-from ..kernels.pointwise.sums import LineSums
 from ..kernels.program import Program
+from ..kernels.sums import LineSums
 from ..kernels.syrk.product import Kernels
 from ..plan.hyper import Scalar, as_tensor
 from ..plan.plan import ElementwiseUse, Read, Reduce

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from ...cache import ByPart, LruCache
+from ...kernels.buckets import add_jobs
 from ...kernels.launch import LAST, Stream
-from ...kernels.syrk.buckets import add_jobs
 from ...kernels.syrk.product import Kernels
 from ...plan.plan import Fusion, Pass, Phase, Read, Reduce
 from ...settings import current_workspace_limit

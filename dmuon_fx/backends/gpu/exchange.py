@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ...kernels.launch import LAST
 from ...kernels.pointwise.kernel import BLOCK, Pointwise
-from ...kernels.pointwise.wire import Outgoing, add_shards
 from ...kernels.syrk.product import Kernels
+from ...kernels.wire import Outgoing, add_shards
 from ...sharding.buffers import HEADER, Round
 from ...sharding.exchange import ExchangeWorker
 from ...sharding.owners import Exchange

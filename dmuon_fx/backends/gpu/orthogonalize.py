@@ -5,8 +5,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ...kernels.buckets import Job, add_jobs
 from ...kernels.program import Program
-from ...kernels.syrk.buckets import Job, add_jobs
 from ...kernels.syrk.product import Kernels
 from ...polar import Schedule
 from ...settings import current_workspace_limit

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ...kernels.buckets import Job, add_jobs
 from ...kernels.pointwise.kernel import Address
-from ...kernels.pointwise.wire import Grids, column_dimension
 from ...kernels.program import Program
-from ...kernels.syrk.buckets import Job, add_jobs
 from ...kernels.syrk.product import Kernels
+from ...kernels.wire import Grids, column_dimension
 from ...plan.plan import Fusion
 from ...sharding.buffers import HEADER, Owned
 from ..eligibility import StoredMatrices

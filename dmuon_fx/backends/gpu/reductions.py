@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...kernels.job import Job
 from ...kernels.launch import HostCall, Stream
 from ...kernels.pointwise.clip import add_rule
 from ...kernels.pointwise.kernel import ARENA, Address, Pointwise
-from ...kernels.pointwise.sums import LineSums
 from ...kernels.program import Program
-from ...kernels.syrk.job import Job
+from ...kernels.sums import LineSums
 from ...plan.matrices import Block
 from ...plan.plan import Batch, ElementwiseUse, Fusion, Read, Reduce
 from ..eligibility import StoredMatrices

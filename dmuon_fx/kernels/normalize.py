@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import Launch, TritonCall
-from ..syrk.product import Region
-from ..syrk.tiled_polar import Stacks
-from .kernel import BLOCK
-from .library import EXPONENT_STEP, scale_of
+from .launch import Launch, TritonCall
+from .pointwise.kernel import BLOCK
+from .pointwise.library import EXPONENT_STEP, scale_of
+from .syrk.product import Region
+from .syrk.tiled_polar import Stacks
 
 _CHECKED_TOGETHER = 8
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ...polar import Schedule
-from ..pointwise.kernel import Pointwise
-from .tiled_polar import padded_shape
+from ..polar import Schedule
+from .pointwise.kernel import Pointwise
+from .syrk.tiled_polar import padded_shape
 
 
 @dataclass(frozen=True)

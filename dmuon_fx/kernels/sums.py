@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..launch import Stream
-from ..program import Program
-from .kernel import ARENA, Address, Pointwise
+from .launch import Stream
+from .pointwise.kernel import ARENA, Address, Pointwise
+from .program import Program
 
 
 class LineSums:

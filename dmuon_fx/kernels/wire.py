@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..launch import LAST
-from ..program import Program
-from .kernel import ARENA, BLOCK, Address, Pointwise
+from .launch import LAST
+from .pointwise.kernel import ARENA, BLOCK, Address, Pointwise
+from .program import Program
 
 _SEALED_TOGETHER = 8
 

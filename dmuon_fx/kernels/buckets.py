@@ -5,14 +5,14 @@ from dataclasses import replace
 from itertools import groupby, zip_longest
 from typing import TypeAlias
 
-from ...polar import Schedule
-from ..launch import Stream
-from ..pointwise.kernel import ARENA, BLOCK, Address, Pointwise
-from ..pointwise.normalize import normalize, records_for
-from ..program import Program, aligned_size
+from ..polar import Schedule
 from .job import Job
-from .product import Product, Region, SplitKSum
-from .tiled_polar import TiledPolar
+from .launch import Stream
+from .normalize import normalize, records_for
+from .pointwise.kernel import ARENA, BLOCK, Address, Pointwise
+from .program import Program, aligned_size
+from .syrk.product import Product, Region, SplitKSum
+from .syrk.tiled_polar import TiledPolar
 
 # Two buckets run side by side, so that one's passes and products fill the gaps in the other's factorisation.
 _STREAMS = 2
