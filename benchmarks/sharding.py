@@ -129,15 +129,17 @@ def simulate(args: argparse.Namespace, name: str) -> list[object]:
     from benchmarks.link import SimulatedLink  # it needs Triton
 
     case, link = Case.parse(name), SimulatedLink(**rates(args), latency=args.latency, multiprocessors=args.sms)
-    with fake_world("cuda", *case.mesh_shape) as mesh, link.installed(), fx.link_rates(**rates(args)):
+    world = fake_world("cuda", *case.mesh_shape)
+    with world as mesh, link.installed(), fx.link_rates(**rates(args)), open(args.lock, "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)  # cases warm up together, and are timed alone
         step = compiled_step(case, mesh, args)
         torch.cuda.synchronize()
-        with open(args.lock, "a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            link.seconds = 0.0
-            wall, host = milliseconds(step, args)
-            collectives, link.free = 1e3 * link.seconds / (WARM_UP + args.steps), True
-            return [name, wall, milliseconds(step, args)[0], collectives, host]
+        fcntl.flock(lock, fcntl.LOCK_UN)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        link.seconds = 0.0
+        wall, host = milliseconds(step, args)
+        collectives, link.free = 1e3 * link.seconds / (WARM_UP + args.steps), True
+        return [name, wall, milliseconds(step, args)[0], collectives, host]
 
 
 def plan(args: argparse.Namespace, name: str) -> list[object]:

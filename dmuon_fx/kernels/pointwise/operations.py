@@ -56,7 +56,7 @@ OPERATIONS: dict[str, Callable[..., str]] = {
     **_named("logical_and bitwise_and", lambda a, b: f"tl.where({a} != 0, {b}, 0.0)"),
     **_named("logical_or bitwise_or", lambda a, b: f"tl.where({a} != 0, 1.0, {b})"),
     **_named("logical_not bitwise_not", lambda a: f"{a} == 0"),
-    **_named("_to_copy clone alias detach scalar_tensor", lambda a: a),
+    **_named("_to_copy clone scalar_tensor", lambda a: a),
     "zeros_like": lambda a: f"tl.zeros_like({a})",
     "ones_like": lambda a: f"tl.zeros_like({a}) + 1.0",
     "full_like": lambda a, value: f"tl.zeros_like({a}) + {value}",
