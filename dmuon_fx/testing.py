@@ -146,9 +146,9 @@ def _check_missing_gradient(tx: Transform, grads: Sequence[PyTree], params: PyTr
 
 
 def _check_vmap(tx: Transform, grads: Sequence[PyTree], params: PyTree) -> None:
-    members = [(grads, params), (grads[::-1], optree.tree_map(torch.neg, params))]
-    batched = torch.func.vmap(lambda *member: _run(tx, *member))(*_stack(members))
-    _compare("vmap equals a loop", batched, _stack([_run(tx, *member) for member in members]), 1e-8)
+    samples = [(grads, params), (grads[::-1], optree.tree_map(torch.neg, params))]
+    batched = torch.func.vmap(lambda *sample: _run(tx, *sample))(*_stack(samples))
+    _compare("vmap equals a loop", batched, _stack([_run(tx, *sample) for sample in samples]), 1e-8)
 
 
 def _check_derivatives(tx: Transform, grads: Sequence[PyTree], params: PyTree) -> None:

@@ -17,6 +17,8 @@ if not torch.cuda.is_available():
 
 import dmuon_fx as fx
 from dmuon_fx.backends import cpu
+from dmuon_fx.backends.torch.backend import TorchBackend
+from dmuon_fx.settings import current_backend
 
 
 class Target(NamedTuple):
@@ -63,6 +65,20 @@ def target(request):
         pytest.skip("needs an SM90 GPU and the syrk extra")
     with fx.use_backend(backend):
         yield request.param
+
+
+@pytest.fixture
+def by_torch(monkeypatch):
+    """The paths of the leaves of 32 bits or fewer that have fallen back to torch operations, which are only watched."""
+    paths, run_pass = set(), TorchBackend.run_pass
+
+    def watched(self, phase):
+        if current_backend() != "torch":
+            paths.update(x.leaf.path for x in phase.fusions if x.leaf.dtype != torch.float64)
+        run_pass(self, phase)
+
+    monkeypatch.setattr(TorchBackend, "run_pass", watched)
+    return paths
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -18,7 +18,6 @@ from torch import Tensor
 import dmuon_fx as fx
 import oracle
 from dmuon_fx.backends import cpu
-from dmuon_fx.backends.torch.backend import TorchBackend
 
 pytestmark = pytest.mark.skipif(not cpu.is_available(), reason="needs llvmlite and AVX2")
 
@@ -27,16 +26,10 @@ SPECIAL = torch.tensor([0.0, -0.0, 1e-45, -1e-39, 1e-8, 0.5, -1, 2, 65520, -3.4e
 
 
 @pytest.fixture(autouse=True)
-def compiled_only():
-    """A run that is left to torch operations fails the test, unless that backend is forced."""
-    with_torch = TorchBackend.run_pass
-
-    def checked(self, sweep):
-        assert fx.backend("cpu").startswith("torch"), [run.leaf.path for run in sweep.fusions]
-        with_torch(self, sweep)
-
-    with fx.use_backend("auto"), mock.patch.object(TorchBackend, "run_pass", checked):
+def compiled_only(by_torch):
+    with fx.use_backend("auto"):
         yield
+    assert not by_torch
 
 
 @contextmanager
@@ -162,11 +155,10 @@ def test_views_and_tensors_without_memory_of_their_own_are_read_as_their_values(
         assert_identical(
             tx.update(grads, tx.init(params), params), tx.update(grads.contiguous(), tx.init(params), params)
         )
-    with mock.patch.object(TorchBackend, "run_pass", lambda self, sweep: self._run_each(sweep.fusions)):
-        for grads in (torch._neg_view(params), torch._efficientzerotensor(6, 20)):
-            values = torch.zeros(6, 20).add_(grads)
-            torch.testing.assert_close(*(tx.update(g, tx.init(params), params) for g in (grads, values)))
-            torch.testing.assert_close(fx.orthogonalize(grads), fx.orthogonalize(values), rtol=0, atol=1e-4)
+    for grads in (torch._neg_view(params), torch._efficientzerotensor(6, 20)):
+        values = torch.zeros(6, 20).add_(grads)
+        torch.testing.assert_close(*(tx.update(g, tx.init(params), params) for g in (grads, values)))
+        torch.testing.assert_close(fx.orthogonalize(grads), fx.orthogonalize(values), rtol=0, atol=1e-4)
 
 
 def test_a_dropped_results_memory_is_used_again_and_a_kept_ones_never():
@@ -225,7 +217,7 @@ import sys
 sys.modules["triton"] = None
 import torch, dmuon_fx as fx
 assert "llvmlite" not in sys.modules
-from dmuon_fx.kernels.cpu import jit
+from dmuon_fx.backends.cpu import jit
 jit.FEATURES.update({name: False for name in jit.FEATURES if name.startswith(("avx512", "avx10", "amx"))})
 sys.path.insert(0, sys.argv[1])
 from test_cpu_loops import train

@@ -7,7 +7,6 @@ from torch.func import vmap
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.backends.torch.backend import TorchBackend
 
 pytestmark = pytest.mark.interpreter
 pytest.importorskip("triton")
@@ -16,18 +15,10 @@ MEMBERS = 3
 
 
 @pytest.fixture
-def by_torch(target, monkeypatch):
-    """The paths of the leaves of 32 bits or fewer that torch operations have stepped."""
+def by_torch(by_torch, target):
     if target.backend == "torch":
         pytest.skip("has no kernels")
-    paths, sweep = set(), TorchBackend.run_pass
-
-    def watched(self, phase):
-        paths.update(run.leaf.path for run in phase.fusions if run.leaf.dtype != torch.float64)
-        sweep(self, phase)
-
-    monkeypatch.setattr(TorchBackend, "run_pass", watched)
-    return paths
+    return by_torch
 
 
 def stacked(target, shapes, members=MEMBERS):

@@ -87,10 +87,10 @@ def fallback_reason(fusion: Fusion) -> str | None:
         return None
     borders = {part.stop for use in fusion.uses for part in use.parts}
     spans = [(block.start, block.stop) for block in matrix.blocks]
-    spans += [fusion.leaf.local_rows(block.start, block.stop) for block in matrix.travelling]
+    spans += [fusion.leaf.local_rows(block.start, block.stop) for block in matrix.exchanged]
     if any(start < border < stop for start, stop in spans for border in borders):
         return "two of its stages read it as different matrices"
-    if any(block.rows * block.cols > _LARGEST_MATRIX for block in matrix.blocks + matrix.travelling):
+    if any(block.rows * block.cols > _LARGEST_MATRIX for block in matrix.blocks + matrix.exchanged):
         return "a matrix has about 2³¹ elements or more"
     return None
 
@@ -108,7 +108,7 @@ def kernel_order(step: Step, fusion: Fusion, on_gpu: bool = True) -> Order | str
         return (
             memory_order(step.update_of(fusion.leaf)) if is_norm(fusion) else "the CPU's loops sum only leaves' squares"
         )
-    if fusion.travels and not on_gpu:
+    if fusion.is_exchanged and not on_gpu:
         return "the CPU's loops do not serve exchanges"
     if reason := fallback_reason(fusion):
         return reason
@@ -130,7 +130,7 @@ def kernel_order(step: Step, fusion: Fusion, on_gpu: bool = True) -> Order | str
 
 def _why_not_in_order(step: Step, fusion: Fusion, order: Order, on_gpu: bool) -> str | None:
     shape, matrix = fusion.leaf.local_shape, fusion.matrix
-    if fusion.travels and order != tuple(range(len(shape))):
+    if fusion.is_exchanged and order != tuple(range(len(shape))):
         return "it is sharded, and not contiguous"
     orthogonalized = bool(matrix and matrix.stage.schedule)
     borders = {part.start for use in fusion.uses for part in use.parts} | {

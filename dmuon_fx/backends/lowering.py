@@ -13,7 +13,7 @@ from ..kernels.pointwise.kernel import SUMS_BLOCK, Address, Pointwise
 from ..plan.matrices import Block
 from ..plan.plan import ElementwiseUse, Fusion, Pass
 from .eligibility import StoredMatrices, is_dense, kernel_order
-from .operands import GATE, PARAM, STATE, UPDATE, Target
+from .operands import PARAM, SKIP_MASK, STATE, UPDATE, Target
 from .outputs import Blank, Order
 from .step import Step
 
@@ -104,7 +104,7 @@ class Lowering:
     def finish(self, kernel: Pointwise, offset: int, value: str, row: int | None = None) -> None:
         value = self.apply_rules(kernel, self.fusion.after, offset, row, value)
         if self.fusion.final:
-            value = self._gated(kernel, value, "0.0")
+            value = self._unless_skipped(kernel, value, "0.0")
         if self._applies:
             total = f"{self.load(kernel, PARAM, self.index, offset)} + {value}"
             kernel.store(self._at(PARAM, self.index, offset), self.fusion.leaf.dtype, total)
@@ -167,23 +167,25 @@ class Lowering:
     def load(self, kernel: Pointwise, role: int, index: int, offset: int) -> str:
         return kernel.load(self._at(role, index, offset), self._tensor(role, index).dtype)
 
-    def store_state(self, kernel: Pointwise, slot: int, offset: int, new: str, old: str, gated: bool = True) -> None:
+    def store_state(
+        self, kernel: Pointwise, slot: int, offset: int, new: str, old: str, skippable: bool = True
+    ) -> None:
         like = self.step.state[slot]
         if self.step.in_place:
             address = self._at(STATE, slot, offset)
         else:
             order = self.order if self.step.plan.slots[slot].like is not None else tuple(range(like.ndim))
             address = self.target.address(STATE, slot, offset * like.itemsize, Blank(like.shape, order, like.dtype))
-        kernel.store(address, like.dtype, self._gated(kernel, new, old, gated))
+        kernel.store(address, like.dtype, self._unless_skipped(kernel, new, old, skippable))
 
-    def _gated(self, kernel: Pointwise, taken: str, kept: str, if_skipped: bool = True) -> str:
+    def _unless_skipped(self, kernel: Pointwise, taken: str, kept: str, if_skipped: bool = True) -> str:
         if self.step.absent:
-            gate = self.target.address(GATE, 1 if if_skipped else 2, self.index)
+            mask = self.target.address(SKIP_MASK, 1 if if_skipped else 2, self.index)
         elif self.step.plan.may_skip and if_skipped:
-            gate = self.target.address(GATE, 0)
+            mask = self.target.address(SKIP_MASK, 0)
         else:
             return taken
-        return kernel.let(f"tl.where({kernel.scalar(gate, torch.bool)} != 0, {kept}, {taken})")
+        return kernel.let(f"tl.where({kernel.scalar(mask, torch.bool)} != 0, {kept}, {taken})")
 
     def _working(self, uses: Sequence[ElementwiseUse]) -> list[ElementwiseUse]:
         """Without parameters, a stage that reads them is idle: binding refuses any other."""

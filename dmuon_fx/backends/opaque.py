@@ -24,7 +24,7 @@ def call_opaque(step: Step, phase: Call) -> None:
     state, params = [step.state[slot].clone() for slot in phase.slots], params and [x.clone() for x in params]
     if shards:  # the stage sees what the caller passed: DTensors
         update_specs, state_specs = [shards.updates[i] for i in indices], [shards.state[i] for i in phase.slots]
-        updates = wrap(list(map(step.gate, updates)), update_specs)
+        updates = wrap(list(map(step.unless_skipped, updates)), update_specs)
         state, params = wrap(state, state_specs), params and wrap(params, [shards.params[i] for i in indices])
     new_updates, new_state = stage.update(
         phase.tree.unflatten(updates),

@@ -22,7 +22,7 @@ from .eligibility import dense_copy
 from .outputs import Blank, Order, Outputs
 from .step import Step, cast, moved
 
-UPDATE, PARAM, STATE, GATE, BUFFER, _COEFFICIENTS, _TABLE, _OUTPUT = range(8)
+UPDATE, PARAM, STATE, SKIP_MASK, BUFFER, _COEFFICIENTS, _TABLE, _OUTPUT = range(8)
 
 
 class Target(Protocol):
@@ -94,12 +94,12 @@ class StepProgram:
         return self.address(_TABLE, self._tables.setdefault(values.tobytes(), len(self._tables)))
 
     def add_sum(
-        self, position: int, row: int, entries: np.ndarray, kernel: Pointwise, factors: Sequence[str], member: int = 0
+        self, position: int, row: int, entries: np.ndarray, kernel: Pointwise, factors: Sequence[str], sample: int = 0
     ) -> None:
         read = self._read or self._riding[position]
         if read not in self._sums:
             self._sums[read] = LineSums(self.program, (*self._batch, *read.shape))
-        self._sums[read].add(kernel, factors, (member * read.shape[0] + row) * read.shape[1] + entries)
+        self._sums[read].add(kernel, factors, (sample * read.shape[0] + row) * read.shape[1] + entries)
 
     def finish_sums(self, read: Read) -> tuple[Address, np.ndarray]:
         """For kernels that read the sums."""
@@ -129,9 +129,9 @@ class StepProgram:
             moved(cast(step.coefficients[at][name], dtype), device).contiguous()
             for at, name, dtype in self._coefficients
         ]
-        gates = () if self._read else (None, step.idle, step.missing) if step.absent else (step.skip,)
-        gates = [x if x is None else moved(x, device) for x in gates]  # type: ignore[assignment]
-        pools: Any = (updates, step.params, step.state, gates, buffers, coefficients, tables, allocations)
+        masks = () if self._read else (None, step.idle, step.missing) if step.absent else (step.skip,)
+        masks = [x if x is None else moved(x, device) for x in masks]  # type: ignore[assignment]
+        pools: Any = (updates, step.params, step.state, masks, buffers, coefficients, tables, allocations)
 
         def begin_writing() -> None:
             step.wrote |= bool(self._written_roles)

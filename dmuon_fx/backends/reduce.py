@@ -48,7 +48,7 @@ def store_states(step: Step, states: Sequence[NewState]) -> None:
     for own, value, records in states:
         value = cast(value, step.state[own[0]].dtype)
         if not records and step.skip is not None and not step.known_taken:
-            value = step.gate(value, torch.stack([step.state[slot] for slot in own]))
+            value = step.unless_skipped(value, torch.stack([step.state[slot] for slot in own]))
         slots += own
         values += value.unbind()
     if step.absent:
@@ -80,8 +80,8 @@ def call_rule(
 def _by_leaves(step: Step, reduce: Reduce, family: Family, terms: Tensors) -> tuple[Tensors, Tensors]:
     """One call of the rule, with an entry for each label, or for each leaf that has a gradient."""
     ((_, _, size),), names, slots, present = family.batches, family.names, family.slots, None
-    if reduce.members is not None:
-        terms = {name: torch.where(constant(reduce.members), x, 0.0).sum(1) for name, x in terms.items()}
+    if reduce.membership is not None:
+        terms = {name: torch.where(constant(reduce.membership), x, 0.0).sum(1) for name, x in terms.items()}
     elif family.leaves is None:
         terms = {name: x.sum(0, keepdim=True) for name, x in terms.items()}
     else:

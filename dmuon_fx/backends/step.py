@@ -115,19 +115,19 @@ class Step:
         sums = moved(sums, self.plan.device)
         self.sums[position] = self.sums[position] + sums if position in self.sums else sums.clone()
 
-    def store(self, slot: int, value: Tensor, gated: bool = True, rows: slice | None = None) -> None:
-        """Writes a slot, or some rows of it. If `gated`, a skipped step leaves it as it is."""
+    def store(self, slot: int, value: Tensor, skippable: bool = True, rows: slice | None = None) -> None:
+        """Writes a slot, or some rows of it. If `skippable`, a skipped step leaves it as it is."""
         if self.plan.slots[slot].leaf in self.absent:
             return
         whole = self.state[slot]
         old = whole if rows is None else whole[rows]
-        value, gated = cast(value, old.dtype), gated and self._may_skip
+        value, skippable = cast(value, old.dtype), skippable and self._may_skip
         self.wrote |= self.in_place
-        if self.in_place and self.plain and gated:
+        if self.in_place and self.plain and skippable:
             assert self.skip is not None
             torch.where(moved(self.skip, old.device), old, value, out=old)
             return
-        value = self.gate(value, old) if gated else value
+        value = self.unless_skipped(value, old) if skippable else value
         if self.in_place:
             old.copy_(value)
         else:
@@ -137,7 +137,7 @@ class Step:
         """Copies a value into each slot, whether or not the step is skipped."""
         if not self.plain:
             for slot, value in zip(slots, values, strict=True):
-                self.store(slot, value, gated=False)
+                self.store(slot, value, skippable=False)
             return
         for slot in () if self.in_place else slots:
             self.state[slot] = torch.empty_like(self.state[slot])
@@ -154,7 +154,7 @@ class Step:
             own = amount if isinstance(amount, int) else moved(amount, self.state[slot].device)
             self.state[slot] = self.state[slot].add_(own) if self.in_place else self.state[slot] + own
 
-    def gate(self, taken: Tensor, skipped: Tensor | None = None) -> Tensor:
+    def unless_skipped(self, taken: Tensor, skipped: Tensor | None = None) -> Tensor:
         """`taken` unless the step is skipped, and then `skipped`, which is zero by default."""
         if self.skip is None or self.known_taken:
             return taken

@@ -1,4 +1,4 @@
-"""The members of one vmap, for engines that run a program once for each."""
+"""A vmap's batch, for backends that run a program once for each sample."""
 
 import math
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class VmapBatch:
         return math.prod(self.shape)
 
     def stacked(self, x: Tensor) -> Tensor:
-        """A view of all the members' `x`. If they share it, its first stride is zero."""
+        """A view of all the samples' `x`. If they share it, its first stride is zero."""
         return _remove_batch_dim(x, self.level, self.count, 0) if self.shape else x
 
     def wrap(self, x: Tensor, dimension: int = 0) -> Tensor:
@@ -39,10 +39,10 @@ class VmapBatch:
         return (0, *(dimension + 1 for dimension in order)) if self.shape else order
 
     def widen(self, blank: Blank) -> Blank:
-        """One tensor for all the members' blanks."""
+        """One tensor for all the samples' blanks."""
         return Blank(torch.Size((*self.shape, *blank.shape)), self.in_front_of(blank.order), blank.dtype)
 
 
-def member_bytes(stacked: Tensor) -> int:
-    """From one member to the next."""
+def sample_bytes(stacked: Tensor) -> int:
+    """From one sample to the next."""
     return stacked.stride(0) * stacked.itemsize

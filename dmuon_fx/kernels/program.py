@@ -94,29 +94,29 @@ class Program:
         self.scratch += aligned_size(size)
         return self.scratch - aligned_size(size)
 
-    def add_pointwise(self, rows: Iterable[Pointwise], stream: Stream) -> None:
+    def add_pointwise(self, kernels: Iterable[Pointwise], stream: Stream) -> None:
         """Those with one source become one launch."""
         alike: dict[tuple[str, bool], list[Pointwise]] = {}
-        for row in rows:
-            if row.blocks:
-                alike.setdefault((row.source(), row.whole_vectors), []).append(row)
+        for x in kernels:
+            if x.blocks:
+                alike.setdefault((x.source(), x.whole_vectors), []).append(x)
         for (source, whole_vectors), group in alike.items():
             self.launches.append((stream, self._pass(source, whole_vectors, group)))
 
-    def _pass(self, source: str, whole_vectors: bool, rows: list[Pointwise]) -> Launch:
+    def _pass(self, source: str, whole_vectors: bool, kernels: list[Pointwise]) -> Launch:
         number, start, blocks = len(self._arrays), len(self._entries), 0
         self._arrays.append([])
-        for row in rows:
-            self._arrays[-1] += [len(self._entries) + column for column in row.arrays.values()]
-            self._entries += [row.entries[0]._replace(offset=blocks), *row.entries[1:]]
-            blocks += row.blocks
-        block_rows = np.arange(len(rows), dtype=np.int32).repeat([row.blocks for row in rows])
-        on_device, kernel = torch.from_numpy(block_rows).to(self.kernels.device), kernel_from(source)
+        for x in kernels:
+            self._arrays[-1] += [len(self._entries) + column for column in x.arrays.values()]
+            self._entries += [x.entries[0]._replace(offset=blocks), *x.entries[1:]]
+            blocks += x.blocks
+        kernel_of_block = np.arange(len(kernels), dtype=np.int32).repeat([x.blocks for x in kernels])
+        on_device, jitted = torch.from_numpy(kernel_of_block).to(self.kernels.device), kernel_from(source)
         self._entries += [Address(0)] * (len(self._entries) % 2)  # Triton compiles anew for an unaligned table
 
         def launch(arena: Tensor) -> TritonCall:
             table, aligned = self._queue.table[start:], whole_vectors and self._queue.aligned[number]
-            return TritonCall(kernel, (blocks,), table, on_device, aligned, num_warps=_WARPS, enable_fp_fusion=False)
+            return TritonCall(jitted, (blocks,), table, on_device, aligned, num_warps=_WARPS, enable_fp_fusion=False)
 
         return launch
 

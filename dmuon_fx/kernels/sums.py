@@ -20,7 +20,7 @@ class LineSums:
 
     def __init__(self, program: Program, shape: tuple[int, ...], reserve: Callable[[int], int] | None = None) -> None:
         self._program, self._shape, self._reserve = program, shape, reserve or program.reserve
-        self._pieces: list[tuple[np.ndarray, Address, int]] = []
+        self._parts: list[tuple[np.ndarray, Address, int]] = []
         self._index: Tensor | None = None
         self._lines, self._shared = slice(0), False
         self.finished = False
@@ -29,15 +29,15 @@ class LineSums:
         """`entries` are the places of the kernel's lines in the flattened result."""
         partials = Address(ARENA, self._reserve(8 * kernel.lines * kernel.partials))
         kernel.partial_sums(partials, factors)
-        self._pieces.append((entries, partials, kernel.partials))
+        self._parts.append((entries, partials, kernel.partials))
 
     def finish(self, stream: Stream) -> tuple[Address, np.ndarray]:
         """Returns where the lines' sums will lie, and the entry of each."""
-        self._pieces.sort(key=lambda piece: piece[0][0])
-        entries = np.concatenate([own for own, _, _ in self._pieces])
+        self._parts.sort(key=lambda part: part[0][0])
+        entries = np.concatenate([own for own, _, _ in self._parts])
         first = end = self._reserve(8 * len(entries)) // 8
         totals = []
-        for own, partials, count in self._pieces:
+        for own, partials, count in self._parts:
             totals.append(Pointwise.totals(Address(ARENA, 8 * end), partials, len(own), count))
             end += len(own)
         self._program.add_pointwise(totals, stream)

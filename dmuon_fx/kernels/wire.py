@@ -69,11 +69,14 @@ class Grids:
         cuts = tuple(tuple(sorted(set(along))) for along in zip(*corners, strict=True))
         if (key := (shape, cols, cuts)) not in self._lookups:
             split = column_dimension(shape, cols)
-            band, line, _ = _cells(shape[:split], cuts[:split])
-            strip, column, width = _cells(shape[split:], cuts[split:])
-            vector = math.gcd(8, cols, *(np.flatnonzero(np.diff(strip)) + 1).tolist())
-            by_column = strip[::vector], column[::vector] // vector, width[::vector] // vector
-            self._lookups[key] = vector, self._append(np.concatenate([band * (strip[-1] + 1), line, *by_column]))
+            row_band, line, _ = _cells(shape[:split], cuts[:split])
+            column_band, column, width = _cells(shape[split:], cuts[split:])
+            vector = math.gcd(8, cols, *(np.flatnonzero(np.diff(column_band)) + 1).tolist())
+            by_column = column_band[::vector], column[::vector] // vector, width[::vector] // vector
+            self._lookups[key] = (
+                vector,
+                self._append(np.concatenate([row_band * (column_band[-1] + 1), line, *by_column])),
+            )
         return Grid(*self._lookups[key], self._append(np.array([starts[corner] for corner in corners]) // 8))
 
     def tensor(self, device: torch.device) -> Tensor:

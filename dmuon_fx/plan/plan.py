@@ -73,20 +73,15 @@ class ElementwiseUse:
     @cached_property
     def returns_state(self) -> bool:
         """Whether any of the rule's results may be the very state that it was given."""
-        formula = self.parts[0].formula
-        views = {op.result for op in formula.ops if op.name in ("alias", "detach")}
-        return any(value.name.startswith("state.") or value.name in views for value in formula.outputs.values())
+        return any(value.name.startswith("state.") for value in self.parts[0].formula.outputs.values())
 
     @cached_property
     def aliased(self) -> set[str]:
         """The state for which the rule may return a tensor that it was given, or also returns as something else."""
         formula = self.parts[0].formula
-        views = {op.result: op.args[0] for op in formula.ops if op.name in ("alias", "detach")}
-        outputs = [views.get(value.name, value) for value in formula.outputs.values()]
+        outputs = list(formula.outputs.values())
         state = {name: formula.outputs[f"state.{name}"] for name in self.slots}
-        return {
-            name for name, x in state.items() if x.name in formula.inputs or x.name in views or outputs.count(x) > 1
-        }
+        return {name for name, x in state.items() if x.name in formula.inputs or outputs.count(x) > 1}
 
 
 @dataclass(frozen=True)
@@ -98,7 +93,7 @@ class MatrixwiseUse:
     view: MatrixView
     blocks: tuple[Block, ...]
     """Those that lie whole on this rank and on no other, in rows of the local tensor."""
-    travelling: tuple[Block, ...] = ()
+    exchanged: tuple[Block, ...] = ()
     """Those that several ranks hold, in rows of the whole leaf. They are the same on every rank."""
     global_blocks: tuple[Block, ...] = ()
     """How the whole leaf is read."""
@@ -131,8 +126,8 @@ class Fusion:
         return bool(self.matrix and self.matrix.stage.schedule and not self.after and not self.final)
 
     @property
-    def travels(self) -> bool:
-        return bool(self.matrix and self.matrix.travelling)
+    def is_exchanged(self) -> bool:
+        return bool(self.matrix and self.matrix.exchanged)
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,7 +179,7 @@ class Reduce:
     rows: Mapping[str, int]
     """Each term's row of the sums."""
     families: tuple[Family, ...]
-    members: Tensor | None = None
+    membership: Tensor | None = None
     """Over labels, a mask `[labels, leaves]`. None if one label has all the leaves."""
     groups: tuple[tuple[RankGroup, slice], ...] = ()
     """Within leaves, the entries that each group of ranks holds between them."""

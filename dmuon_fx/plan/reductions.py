@@ -34,7 +34,7 @@ class Entries:
     size: int = 0
     places: dict[Leaf, tuple[int, EntryMap | None]] = field(default_factory=dict)
     families: list[Family] = field(default_factory=list)
-    members: Tensor | None = None
+    membership: Tensor | None = None
     groups: list[tuple[RankGroup, slice]] = field(default_factory=list)
     views: dict[int, MatrixSums] = field(default_factory=dict)
     label_leaves: list[list[int]] = field(default_factory=list)
@@ -56,9 +56,9 @@ class Entries:
         for label, index in zip(own, indices, strict=True) if by_label else ():
             self.label_leaves[label].append(index)
         if by_label and (len(entry), len(active)) != (1, len(everything)):
-            members = torch.zeros(len(entry), len(everything), dtype=torch.bool)
-            members[own, indices] = True
-            self.members = members.to(self.device)
+            membership = torch.zeros(len(entry), len(everything), dtype=torch.bool)
+            membership[own, indices] = True
+            self.membership = membership.to(self.device)
         sizes = np.bincount(own, [leaf.shape.numel() for leaf in active], len(entry)).astype(np.int64)
         batch = Batch(slice(0, 1), (len(entry),), torch.from_numpy(sizes).to(self.device))
         by_field = {x: tuple(slots[x, name] for name in entry) for x in self.stage.state}
@@ -139,7 +139,7 @@ class Entries:
         formulas = tuple(trace_rule(self.stage, list(rows), own) for own in names) if traced else ()
         formulas = () if any(unsupported(formula, wide=True) for formula in formulas) else formulas
         families, groups = tuple(self.families), tuple(self.groups)
-        return Reduce(position, self.stage, rows, families, self.members, groups, self.views, labels, formulas)
+        return Reduce(position, self.stage, rows, families, self.membership, groups, self.views, labels, formulas)
 
     def _try_rule(self, family: Family, terms: Sequence[str]) -> None:
         """Finds a malformed rule before a step writes anything. One that needs the device is checked as it runs."""

@@ -38,18 +38,18 @@ def backend_for(step: Step, programs: LruCache[Any]) -> Backend:
 
 def _backend_on(step: Step, programs: LruCache[Any], device: torch.device) -> Backend:
     kernels = kernels_for(device)
-    if not ((kernels or uses_llvm(device)) and (step.plain or _is_ensemble(step))):
+    if not ((kernels or uses_llvm(device)) and (step.plain or _is_batched(step))):
         return TorchBackend(step)
     if kernels is None:
         return _cpu_backend()(step, programs)
     if step.plain:
         return _gpu_backend()(step, kernels, programs)
-    from ..backends.gpu.ensemble import GpuVmapBackend, suits_ensemble
+    from ..backends.gpu.vmap import GpuVmapBackend, suits_vmap
 
-    return GpuVmapBackend(step, kernels, programs) if suits_ensemble(step) else TorchBackend(step)
+    return GpuVmapBackend(step, kernels, programs) if suits_vmap(step) else TorchBackend(step)
 
 
-def _is_ensemble(step: Step) -> bool:
+def _is_batched(step: Step) -> bool:
     """Whether vmap batches a gradient or the state. If not, torch operations do most of the work only once."""
     tensors = (x for x in chain(step.updates, step.state) if x is not None)
     return not step.in_place and vmap_size() > 0 and any(map(is_batchedtensor, tensors))

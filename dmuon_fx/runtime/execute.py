@@ -81,10 +81,10 @@ def _read_and_vote(step: Step, backend: Backend) -> list[NewState]:
     step.known_taken = readable and not step.skip
     if step.known_taken:
         return seen
-    skip, step.updates = step.skip, [None if update is None else step.gate(update) for update in step.updates]
+    skip, step.updates = step.skip, [None if update is None else step.unless_skipped(update) for update in step.updates]
     used = reduce_all()
     step.skip = skip
-    return [x._replace(value=step.gate(x.value, y.value.detach())) for x, y in zip(used, seen, strict=True)]
+    return [x._replace(value=step.unless_skipped(x.value, y.value.detach())) for x, y in zip(used, seen, strict=True)]
 
 
 def _stand_in_for_absent(step: Step) -> None:

@@ -102,7 +102,7 @@ def _stages(fusion: Fusion, reads: Sequence[Read]) -> str:
     if not fusion.matrix:
         return f"[{', '.join(before + after)}]"
     stage = fusion.matrix.stage
-    middle = stage.name + (f" {stage.schedule.name}" if stage.schedule else "") + " on its owner" * fusion.travels
+    middle = stage.name + (f" {stage.schedule.name}" if stage.schedule else "") + " on its owner" * fusion.is_exchanged
     middle += f", then in its bucket {_rules(reads)}" if reads else ""
     return f"[{', '.join([*before, 'pack'])}] {middle} [{', '.join(after)}]"
 

@@ -49,13 +49,13 @@ def distribute(plan: Plan) -> Plan:
             phases.append(phase)
             continue
         fusions = list(map(_divided, phase.fusions))
-        local = tuple(fusion for fusion in fusions if not fusion.travels)
+        local = tuple(fusion for fusion in fusions if not fusion.is_exchanged)
         if len(local) == len(fusions):
             phases.append(Pass(local))
             continue
         parts = [Pass(tuple(x for x in local if x.matrix)), Alongside(tuple(x for x in local if not x.matrix))]
         phases += [part for part in parts if part.fusions]
-        phases.append(Exchange(tuple(fusion for fusion in fusions if fusion.travels)))
+        phases.append(Exchange(tuple(fusion for fusion in fusions if fusion.is_exchanged)))
     groups = covering(leaf.layout.group for leaf in plan.leaves if leaf.layout)
     return replace(plan, phases=tuple(phases), groups=groups)
 
@@ -72,7 +72,7 @@ def _divided(fusion: Fusion) -> Fusion:
     parts = [block.split() for block in matrix.global_blocks]
     is_cut = any(np.count_nonzero(layout.held_in(x.start, x.stop)) > 1 for own in parts for x in own)
     if is_cut or layout.replicas > 1 or matrix.stage.init:
-        return replace(fusion, matrix=replace(matrix, blocks=(), travelling=tuple(x for own in parts for x in own)))
+        return replace(fusion, matrix=replace(matrix, blocks=(), exchanged=tuple(x for own in parts for x in own)))
     local = []
     for own in parts:
         if mine := [x for x in own if layout.held_in(x.start, x.stop)[layout.shard_group.me]]:
@@ -88,7 +88,7 @@ def assign_by_state(fusion: Fusion, owners: Owners) -> Iterator[Assignment]:
     assert fusion.matrix
     layout, grid = layout_of(fusion), layout_of(fusion).rank_grid
     ((my_row, my_column),) = np.argwhere(grid == layout.group.ranks[layout.group.me])
-    for block in fusion.matrix.travelling:
+    for block in fusion.matrix.exchanged:
         ranks = owners[next(iter(fusion.matrix.slots[block.number].values()))]
         part, first = divmod(block.first, fusion.matrix.global_blocks[block.number].count // len(ranks))
         ((row, column),) = np.argwhere(grid == ranks[part])

@@ -59,7 +59,7 @@ def wire_is_16_bits(device: torch.device) -> bool:
 def wire_dtype(fusion: Fusion) -> torch.dtype:
     """The same on every backend, so that ranks agree. Matrices that share a shard would have to share its scale."""
     assert fusion.matrix
-    narrow = bool(fusion.matrix.stage.schedule) and fusion.matrix.travelling[0].count == 1
+    narrow = bool(fusion.matrix.stage.schedule) and fusion.matrix.exchanged[0].count == 1
     narrow = narrow and fusion.leaf.dtype != torch.float64 and wire_is_16_bits(fusion.leaf.device)
     return torch.float16 if narrow else fusion.leaf.work_dtype
 
@@ -113,7 +113,7 @@ def _batches(fusions: Sequence[Fusion], most: int, link: Link | None, owners: Ow
     if fusions[0].matrix and any(fusions[0].matrix.slots):
         assignments = [x for fusion in fusions for x in assign_by_state(fusion, owners)]
         return [Batch(dtype, own) for own in _cut(sorted(assignments, key=lambda x: -flops(x.block)), dtype, most)]
-    blocks = [(fusion, block) for fusion in fusions if fusion.matrix for block in fusion.matrix.travelling]
+    blocks = [(fusion, block) for fusion in fusions if fusion.matrix for block in fusion.matrix.exchanged]
     shared = np.full(len(blocks), layout.replicas > 1)
     if layout.replicas > 1 and link:
         shared = worth_sharing([block for _, block in blocks], layout, link, dtype.itemsize, most, device)

@@ -114,10 +114,11 @@ def with_model(labels: Labels, model: nn.Module) -> Labels:
 
 def with_matrices(labels: Labels, matrices: Matrices) -> Labels:
     """A leaf that takes AdamW only because its layout is unknown takes Muon once `matrices` gives its view."""
-    if not callable(labels) or matrices is None:
+    if matrices is None or not callable(labels):
         return labels
-    globs = tuple(matrices) if isinstance(matrices, Mapping) else ("*",)
-    return replace(as_routing(labels), matrices=matrices if callable(matrices) else globs)
+    if isinstance(matrices, Mapping):  # first, since torch.compile cannot ask whether a new dict is callable
+        return replace(as_routing(labels), matrices=tuple(matrices))
+    return replace(as_routing(labels), matrices=matrices if callable(matrices) else ("*",))
 
 
 @dataclass

@@ -56,7 +56,7 @@ class CpuBackend(TorchBackend):
 
 
 class _Norms:
-    def __init__(self, step: Step, read: Read, members: VmapBatch) -> None:
+    def __init__(self, step: Step, read: Read, batch: VmapBatch) -> None:
         taken, rest = split_by_kernels(read.fusions, step, on_gpu=False)
         self.rest = replace(read, fusions=rest.fusions)
         entries = {
@@ -64,7 +64,7 @@ class _Norms:
         }
         updates = {fusion.leaf.index: step.update_of(fusion.leaf) for fusion, _ in taken}
         self._scattered = [i for i, x in updates.items() if not is_dense(x, memory_order(x))]
-        self._program = program = CpuProgram(members)
+        self._program = program = CpuProgram(batch)
         rows: dict[torch.dtype, list[list[Address]]] = {}
         owners: list[int] = []
         for i, x in updates.items():
@@ -75,27 +75,27 @@ class _Norms:
                 owners.append(entries[i])
         for dtype, group in rows.items():
             program.add_pass(norm_kernel(dtype), group, apart=8 * len(owners))
-        program.scratch = 8 * len(owners) * members.count
+        program.scratch = 8 * len(owners) * batch.count
         self._owners = torch.tensor(owners, dtype=torch.int64, device=CPU)
 
     def run(self, step: Step) -> Tensor:
-        members, shape = self._program.members, self.rest.shape
+        batch, shape = self._program.batch, self.rest.shape
         updates: list[Any] = list(step.updates)
         for i in self._scattered:
             updates[i] = updates[i].contiguous()
-        sums = self._program.run([updates]).view(torch.float64).view(*members.shape, len(self._owners))
-        sums = sums.new_zeros(*members.shape, shape[0] * shape[1]).index_add_(-1, self._owners, sums)
-        return members.wrap(sums.view(*members.shape, *shape))
+        sums = self._program.run([updates]).view(torch.float64).view(*batch.shape, len(self._owners))
+        sums = sums.new_zeros(*batch.shape, shape[0] * shape[1]).index_add_(-1, self._owners, sums)
+        return batch.wrap(sums.view(*batch.shape, *shape))
 
 
 class _PassProgram(StepProgram):
-    """For any step whose tensors have this one's forms. Under vmap, it is lowered as if for one member."""
+    """For any step whose tensors have this one's forms. Under vmap, it is lowered as if for one sample."""
 
     program: CpuProgram
 
-    def __init__(self, step: Step, fusions: Sequence[Fusion], members: VmapBatch, limit: int) -> None:
+    def __init__(self, step: Step, fusions: Sequence[Fusion], batch: VmapBatch, limit: int) -> None:
         super().__init__(NO_KERNELS, step, [use for fusion in fusions for use in fusion.uses])
-        self.program = program = CpuProgram(members, len(self._numbers))
+        self.program = program = CpuProgram(batch, len(self._numbers))
         self._orders: dict[int, Order] = {}
         self._ranks: dict[int, int] = {}
 
@@ -117,11 +117,11 @@ class _PassProgram(StepProgram):
                     stored, size = x.stored(block), block.rows * block.cols
                     matrices = alike.setdefault((*stored.shape, x.fusion.matrix.stage.schedule), [])
                     matrices += [(x, stored.start + i * size, block.start) for i in range(block.count)]
-        members = self.program.members.count
+        samples = self.program.batch.count
         for (rows, cols, schedule), matrices in alike.items():
             polar, size = block_polar(rows, cols, schedule), rows * cols
-            cached = polar.workers(len(matrices) * members) * max(1, _CACHED // size)
-            most = max(1, min(cached, limit // (4 * size + polar.arena_bytes)) // members)
+            cached = polar.workers(len(matrices) * samples) * max(1, _CACHED // size)
+            most = max(1, min(cached, limit // (4 * size + polar.arena_bytes)) // samples)
             for i in range(0, len(matrices), most):
                 self._add_batch(polar, matrices[i : i + most])
 
@@ -133,7 +133,7 @@ class _PassProgram(StepProgram):
             place = Address(ARENA, 4 * size * i)
             before[i].store(place, torch.float32, x.start(before[i], first, row))
             x.finish(after[i], first, after[i].load(place, torch.float32), row)
-        count = len(matrices) * program.members.count
+        count = len(matrices) * program.batch.count
         workers, end = polar.workers(count), aligned_size(4 * size * count)
         program.scratch = max(program.scratch, end + workers * polar.arena_bytes)
         program.add_elementwise(before, apart=4 * size * len(matrices))
@@ -145,15 +145,15 @@ class _PassProgram(StepProgram):
 
     def address(self, role: int, index: int, offset: int = 0, blank: Blank | None = None) -> Address:
         if blank:
-            blank = self.program.members.widen(blank)
+            blank = self.program.batch.widen(blank)
             self._ranks[self._outputs.place(role, index, blank)[0]] = len(blank.shape)
         return super().address(role, index, offset, blank)
 
     def run(self, step: Step, *buffers: Tensor) -> None:
         for index, order in self._orders.items():  # only its memory is read
             step.updates[index] = step.update_of(step.plan.leaves[index]).permute(order).contiguous()
-        members = self.program.members
-        owner = members.stacked(step.state[FORMAT]).untyped_storage()  # each state hands it on to the next
-        allocations = [members.wrap(x, x.ndim - self._ranks[i]) for i, x in enumerate(self._recycler.allocate(owner))]
+        batch = self.program.batch
+        owner = batch.stacked(step.state[FORMAT]).untyped_storage()  # each state hands it on to the next
+        allocations = [batch.wrap(x, x.ndim - self._ranks[i]) for i, x in enumerate(self._recycler.allocate(owner))]
         self.launch(step, allocations)
         deliver(self._outputs, allocations, step)

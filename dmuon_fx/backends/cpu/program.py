@@ -1,4 +1,4 @@
-"""A `Program` for the CPU, which repeats for the members of a vmap."""
+"""A `Program` for the CPU, which repeats for the samples of a vmap."""
 
 from array import array
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +13,7 @@ from torch import Tensor
 from ...cache import addresses_of
 from ...kernels.pointwise.kernel import ARENA, NOTHING, Address, Pointwise
 from ...kernels.program import Program
-from ..vmap import VmapBatch, member_bytes
+from ..vmap import VmapBatch, sample_bytes
 from .passes import Loop, elementwise_kernel
 
 CPU = torch.device("cpu")
@@ -23,26 +23,26 @@ _OVERFLOWS_CACHE = 1 << 22  # elements
 
 
 class CpuProgram(Program):
-    """Its launches get a table for each member, and the address of the arena."""
+    """Its launches get a table for each sample, and the address of the arena."""
 
     launches: list[Any]
 
-    def __init__(self, members: VmapBatch, numbers: int = 0) -> None:
+    def __init__(self, batch: VmapBatch, numbers: int = 0) -> None:
         super().__init__(NO_KERNELS, numbers)
-        self.members = members
+        self.batch = batch
         self._apart = array("q")
 
-    def add_elementwise(self, rows: Iterable[Pointwise], apart: int = 0, fresh: bool = False) -> None:
+    def add_elementwise(self, kernels: Iterable[Pointwise], apart: int = 0, fresh: bool = False) -> None:
         """Rows with the same statements become one pass. They are `fresh` if they write nothing that they read."""
         alike: dict[tuple[str, ...], list[Sequence[Address]]] = {}
-        for row in rows:
-            alike.setdefault(tuple(row.statements()), []).append(row.entries[1:])
+        for kernel in kernels:
+            alike.setdefault(tuple(kernel.statements()), []).append(kernel.entries[1:])
         for statements, group in alike.items():
-            streams = fresh and self.members.count * sum(row[0].offset for row in group) >= _OVERFLOWS_CACHE
+            streams = fresh and self.batch.count * sum(row[0].offset for row in group) >= _OVERFLOWS_CACHE
             self.add_pass(elementwise_kernel(statements, streams), group, apart)
 
     def add_pass(self, kernel: int, rows: Sequence[Sequence[Address]], apart: int) -> None:
-        """Each row starts with its size. In the arena, the members lie `apart` by so many bytes."""
+        """Each row starts with its size. In the arena, the samples lie `apart` by so many bytes."""
         first, sizes = len(self._entries), [row[0].offset for row in rows]
         for start, row in zip(accumulate(sizes, initial=0), rows, strict=False):
             self._entries += [Address(NOTHING, start), *row]
@@ -56,20 +56,20 @@ class CpuProgram(Program):
         ready: Callable[[], None] | None = None,
         arena: Tensor | None = None,
     ) -> Tensor:
-        recipe, members = self._recipe, self.members
+        recipe, batch = self._recipe, self.batch
         arena = torch.empty(self.scratch, dtype=torch.uint8, device=CPU) if arena is None else arena
         given = _as_tensors(numbers) if numbers else ()
-        if members.shape:
-            tensors = list(map(members.stacked, chain(given, *[used.take(pools[pool]) for pool, used in recipe.pools])))
+        if batch.shape:
+            tensors = list(map(batch.stacked, chain(given, *[used.take(pools[pool]) for pool, used in recipe.pools])))
             operands = [array("q", map(Tensor.data_ptr, tensors)).tobytes()]
         else:
             operands = [array("q", map(Tensor.data_ptr, given)).tobytes()]
             operands += [addresses_of(pools[pool], used) for pool, used in recipe.pools]
         addresses = np.frombuffer(b"".join([array("q", (0, arena.data_ptr())), *operands]), np.int64)
         tables = (addresses.take(recipe.bases) + recipe.offsets)[None]
-        if members.shape:
-            strides = np.array([0, 0, *map(member_bytes, tensors)]).take(recipe.bases)
-            tables = tables + np.arange(members.count)[:, None] * (strides + self._apart)
+        if batch.shape:
+            strides = np.array([0, 0, *map(sample_bytes, tensors)]).take(recipe.bases)
+            tables = tables + np.arange(batch.count)[:, None] * (strides + self._apart)
         if ready:
             ready()
         for launch in self.launches:

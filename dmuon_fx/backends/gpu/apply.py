@@ -30,16 +30,16 @@ class Addition:
     def __init__(self, kernels: Kernels, params: Sequence[Tensor], updates: Sequence[Tensor], in_place: bool) -> None:
         self._program = program = Program(kernels)
         self._outputs, self._in_place = Outputs(kernels.device), in_place
-        rows = []
+        sums = []
         for i, (p, u) in enumerate(zip(params, updates, strict=True)):
             target = old = program.operand(i, pool=_PARAM)
             if not in_place:
                 place = self._outputs.place(_PARAM, i, Blank(p.shape, memory_order(p), p.dtype))
                 target = program.operand(*place, pool=_OUTPUT)
-            rows.append(row := Pointwise.flat(p.numel()))
-            total = f"{row.load(old, p.dtype)} + {row.load(program.operand(i, pool=_UPDATE), u.dtype)}"
-            row.store(target, p.dtype, total)
-        program.add_pointwise(rows, LAST)
+            sums.append(kernel := Pointwise.flat(p.numel()))
+            total = f"{kernel.load(old, p.dtype)} + {kernel.load(program.operand(i, pool=_UPDATE), u.dtype)}"
+            kernel.store(target, p.dtype, total)
+        program.add_pointwise(sums, LAST)
 
     def __call__(self, params: Sequence[Tensor], updates: Sequence[Tensor]) -> list[Tensor]:
         allocations = self._outputs.allocate()

@@ -28,8 +28,8 @@ def _program(kernels: Kernels, shape: torch.Size, dtype: torch.dtype, schedule: 
         schedule,
         count,
         (rows, cols),
-        read=lambda row, matrix: row.load(program.operand(0, matrix * size), dtype),
-        write=lambda row, matrix, value: row.store(program.operand(1, matrix * size), dtype, value),
+        read=lambda kernel, matrix: kernel.load(program.operand(0, matrix * size), dtype),
+        write=lambda kernel, matrix, value: kernel.store(program.operand(1, matrix * size), dtype, value),
     )
     add_jobs(program, [job], limit)
     return program

@@ -208,7 +208,7 @@ def _rule_kernel(reduce: Reduce, x: _Placed, sums: Address, size: int) -> Pointw
     results = add_rule(kernel, reduce.formulas[0], inputs, outputs)
     for name in reduce.stage.state:
         new, old = f"{results[f'state.{name}']}.to(tl.float32)", inputs[f"state.{name}"]
-        lowering.store_state(kernel, *x.state(reduce, name), new, old, gated=not reduce.stage.records)
+        lowering.store_state(kernel, *x.state(reduce, name), new, old, skippable=not reduce.stage.records)
     return kernel
 
 
@@ -219,7 +219,7 @@ def _state_kernels(reduce: Reduce, x: _Placed, name: str, old: Address, new: Add
     load.whole_vectors = store.whole_vectors = False  # they are short, and so need not compile twice
     load.store(old, torch.float64, lowering.load(load, STATE, *place))
     value, kept = f"{store.load(new, torch.float64)}.to(tl.float32)", lowering.load(store, STATE, *place)
-    lowering.store_state(store, *place, value, kept, gated=not reduce.stage.records)
+    lowering.store_state(store, *place, value, kept, skippable=not reduce.stage.records)
     return load, store
 
 

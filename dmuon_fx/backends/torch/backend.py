@@ -166,9 +166,9 @@ class TorchBackend:
         if fusion.final and step.applies:
             assert step.params is not None
             step.wrote = True
-            step.params[index].add_(step.gate(update))
+            step.params[index].add_(step.unless_skipped(update))
         else:
-            step.updates[index] = step.gate(update) if fusion.final else update
+            step.updates[index] = step.unless_skipped(update) if fusion.final else update
 
     def _apply_rules(
         self, uses: Sequence[ElementwiseUse], leaf: Leaf, update: Tensor, read: _Sums | None = None

@@ -163,17 +163,17 @@ class Pointwise:
             f"lib.partial_sums({self._entry(partials)}, row, span, {a}, {b}, {squared}, {self._summed_axis})"
         )
 
-    def send(self, piece: Address, records: Address, value: str) -> None:
-        self._writes.append(f"wire.send({self._several(piece, records)}, span, {value})")
+    def send(self, shard: Address, records: Address, value: str) -> None:
+        self._writes.append(f"wire.send({self._several(shard, records)}, span, {value})")
 
-    def receive(self, piece: Address) -> str:
-        return self._read(f"wire.receive({self._array(piece)}, span)")
+    def receive(self, shard: Address) -> str:
+        return self._read(f"wire.receive({self._array(shard)}, span)")
 
-    def seal(self, piece: Address, header: Address, records: Address, scale: Address) -> None:
-        self._writes.append(f"wire.seal({self._several(piece, header, records, scale)}, row, span, {BLOCK})")
+    def seal(self, shard: Address, header: Address, records: Address, scale: Address) -> None:
+        self._writes.append(f"wire.seal({self._several(shard, header, records, scale)}, row, span, {BLOCK})")
 
     def gather(self, buffer: Address, header: Address, lookup: Address, starts: Address, vector: int) -> str:
-        """One matrix from scaled pieces. `header` is where that of a piece at the buffer's start would be."""
+        """One matrix from scaled shards. `header` is where that of a shard at the buffer's start would be."""
         return self._read(f"wire.gather({self._several(buffer, header, lookup, starts)}, row, span, {vector})")
 
     def scatter(self, buffer: Address, lookup: Address, starts: Address, vector: int, value: str) -> None:

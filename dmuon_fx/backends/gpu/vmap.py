@@ -1,4 +1,4 @@
-"""A step under vmap on the kernels: one program, with work for every member, over the tensors that vmap wraps."""
+"""A step under vmap on the kernels: one program, with work for every sample, over the tensors that vmap wraps."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -14,24 +14,24 @@ from ...kernels.pointwise.kernel import Address, Pointwise
 from ...kernels.syrk.product import Kernels
 from ...modes import vmap_size
 from ...plan.plan import Fusion, Pass, Read, Reduce
-from ..operands import GATE, PARAM, STATE, UPDATE, StepProgram, Target
+from ..operands import PARAM, SKIP_MASK, STATE, UPDATE, StepProgram, Target
 from ..outputs import Blank, Order
 from ..reduce import run_reductions
 from ..step import NewState, Step
 from ..torch.backend import TorchBackend
-from ..vmap import VmapBatch, member_bytes
+from ..vmap import VmapBatch, sample_bytes
 from .backend import GpuBackend
 
-# A program has a table row for each leaf of each member, and preparing more than this many would take seconds.
+# A program has a table row for each leaf of each sample, and preparing more than this many would take seconds.
 _MOST_LEAVES = 8192
 
 
-def suits_ensemble(step: Step) -> bool:
+def suits_vmap(step: Step) -> bool:
     return vmap_size() * len(step.plan.active) <= _MOST_LEAVES
 
 
 class GpuVmapBackend(GpuBackend):
-    """Its step holds vmap's tensors. Its programs get plain ones, with the members along a first dimension."""
+    """Its step holds vmap's tensors. Its programs get plain ones, with the samples along a first dimension."""
 
     _whole: Step
 
@@ -66,7 +66,7 @@ class GpuVmapBackend(GpuBackend):
             TorchBackend(step).run_pass(rest)
 
     def _program(self, phase: Any, prepare: Any) -> Any:
-        """Unwraps the step. Programs are lowered as if for the first member, and each target moves the addresses."""
+        """Unwraps the step. Programs are lowered as if for the first sample, and each target moves the addresses."""
         step, stacked = self.step, self._batch.stacked
 
         def packed(x: Any) -> Any:  # what is computed afresh in each step is contiguous, so its stride needs no check
@@ -98,11 +98,11 @@ class GpuVmapBackend(GpuBackend):
     ) -> tuple[StepProgram, Sequence[Target]]:
         uses = [use for fusion in fusions for use in fusion.uses]
         program = StepProgram(self.kernels, self._whole, uses, read=read, batch=self._batch.shape)
-        return program, [_Member(program, self._whole, number, self._batch) for number in range(self._batch.count)]
+        return program, [_Sample(program, self._whole, number, self._batch) for number in range(self._batch.count)]
 
 
-class _Member:
-    """A `Target` that moves each address to one member's part of its tensor."""
+class _Sample:
+    """A `Target` that moves each address to one sample's part of its tensor."""
 
     def __init__(self, program: StepProgram, whole: Step, number: int, batch: VmapBatch) -> None:
         self._program, self._whole, self._number, self._batch = program, whole, number, batch
@@ -123,13 +123,13 @@ class _Member:
         if blank:
             stride = blank.shape.numel() * blank.dtype.itemsize
             blank = self._batch.widen(blank)
-        elif role == GATE:
+        elif role == SKIP_MASK:
             stride = len(whole.plan.leaves) * whole.plan.may_skip if whole.absent else 1
         else:
             pools: Any = {UPDATE: whole.updates, PARAM: whole.params, STATE: whole.state}
             x = pools[role][index]
             relaid = role == UPDATE and index in self._program.relaid
-            stride = x.nbytes // self._batch.count if relaid else member_bytes(x)
+            stride = x.nbytes // self._batch.count if relaid else sample_bytes(x)
         return self._program.address(role, index, offset + self._number * stride, blank)
 
     def coefficients(self, position: int, name: str, dtype: torch.dtype, entry: int) -> Address:
