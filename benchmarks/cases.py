@@ -15,7 +15,7 @@ from . import peers
 from .contenders import grads_of, in_place, pure, recipe, scheduled
 from .measure import Work
 from .peers import LR, WEIGHT_DECAY, Orthogonalize, Params
-from .workloads import WORKLOADS, Shapes, decoder, lora, mlp, parameters, repeated, resnet50, vit, with_gradients
+from .workloads import WORKLOADS, Shapes, decoder, gpt2, lora, mlp, parameters, repeated, resnet50, vit, with_gradients
 
 OURS = "dmuon_fx"
 GRAM = "gram-newton-schulz*"
@@ -111,12 +111,12 @@ def _functional(contender: Callable[[Functional, Params], Work], *names: str) ->
     return {name: partial(contender, _FUNCTIONALS[name]) for name in names or _FUNCTIONALS}
 
 
-def _ensemble(functional: Functional, params: Params, members: int = 16) -> Work:
+def _ensemble(functional: Functional, params: Params, models: int = 16) -> Work:
     init, step = functional
     stacked, grads = (
-        {name: 0.02 * torch.randn(members, *p.shape, device=p.device) for name, p in params.items()} for _ in range(2)
+        {name: 0.02 * torch.randn(models, *p.shape, device=p.device) for name, p in params.items()} for _ in range(2)
     )
-    rates = torch.full((members,), LR, device=params["0.bias"].device)
+    rates = torch.full((models,), LR, device=params["0.bias"].device)
     return partial(vmap(step), rates, grads, vmap(init)(stacked), stacked)
 
 
@@ -198,6 +198,8 @@ CASES = {
     "5000-leaves-adamw": Case(small_leaves(5000), _ADAMW, muon_on_kernels=False, shrinks=False),
     "5000-leaves-clip": Case(small_leaves(5000), _CLIP, muon_on_kernels=False, shrinks=False),
     "200-shapes": whole({f"{i}.weight": (128 + 32 * (i // 10), 200 + 136 * (i % 10)) for i in range(200)}),
+    "width-1600": whole(gpt2(6, 1600)),
+    "width-2880": whole(decoder(2, 2880, 4096, 512, 2880, experts=4)),
     "1001x3003": whole(repeated({"weight": (1001, 3003)}, 8)),
     "8192x28672": whole({"weight": (8192, 28672)}),
     "bf16": whole(_GPT, make=_BFLOAT16),

@@ -15,14 +15,15 @@ from .workloads import WORKLOADS, Shapes, decoder, random_tree
 
 MODELS = WORKLOADS | {"llama-276m": decoder(16, 1024, 1024, 256, 4096, vocabulary=32000)}
 RECIPE = fx.chain(fx.segment_clip(1.0), fx.muon(3e-4, weight_decay=0.1))
+CHAINS = {"clip and Muon": RECIPE, "AdamW": fx.adamw_update(3e-4)}
 _time = partial(milliseconds, repeats=7, warm_up=3)
 
 
-def offloaded_state(shapes: Shapes) -> list[float]:
+def offloaded_state(recipe: fx.Transform, shapes: Shapes) -> list[float]:
     """The rate counts the state once, over the whole step's time: each byte goes to the GPU and comes back."""
     params, grads = random_tree(shapes), random_tree(shapes)
-    resident = _time(partial(RECIPE.step_, grads, RECIPE.init(params), params))
-    tx, before = fx.chain(RECIPE, fx.offload_state()), torch.cuda.memory_allocated()
+    resident = _time(partial(recipe.step_, grads, recipe.init(params), params))
+    tx, before = fx.chain(recipe, fx.offload_state()), torch.cuda.memory_allocated()
     state = tx.init(params)
     on_device = torch.cuda.memory_allocated() - before
     on_host = sum(x.nbytes for x in optree.tree_leaves(state) if x.is_cpu)
@@ -52,8 +53,8 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=["gpt2-124m", "llama-276m"], help=f"of {list(MODELS)}")
     models = parser.parse_args().models
     torch.cuda.set_device(0)
-    header = ["model", "state on the GPU, ms", "offloaded, ms", "host, GB", "device, MB", "GB/s each way"]
-    print_table(header, ([name, *offloaded_state(MODELS[name])] for name in models))
+    header = ["model", "chain", "state on the GPU, ms", "offloaded, ms", "host, GB", "device, MB", "GB/s each way"]
+    print_table(header, ([name, x, *offloaded_state(CHAINS[x], MODELS[name])] for name in models for x in CHAINS))
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     print()
     header = ["CPUOffloadPolicy", "clip and Muon, ms", f"fused AdamW, {torch.get_num_threads()} threads, ms", "ratio"]

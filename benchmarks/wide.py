@@ -80,7 +80,7 @@ def _is_healthy() -> bool:
     return True
 
 
-class Stream:
+class Process:
     """A process and the cases that it has compiled."""
 
     def __init__(self, args: argparse.Namespace) -> None:
@@ -121,18 +121,18 @@ def run(args: argparse.Namespace, names: list[str]) -> dict[tuple[str, str], Fig
     queue: SimpleQueue[list[tuple[str, str]] | None] = SimpleQueue()
     for item in (gram[0::3], gram[1::3], gram[2::3], *([pair] for pair in rest), *[None] * count):
         queue.put(item)
-    lanes = [Stream(args) for _ in range(count)]
+    processes = [Process(args) for _ in range(count)]
     with ThreadPoolExecutor(count) as pool:
-        list(pool.map(lambda lane: lane.compile(queue), lanes))
-    owners, results = {pair: lane for lane in lanes for pair in lane.ready}, {}
+        list(pool.map(lambda process: process.compile(queue), processes))
+    owners, results = {pair: process for process in processes for pair in process.ready}, {}
     for pair in filter(owners.__contains__, pairs):
         if result := owners[pair].run(measure, *pair):
             results[pair] = result
             print(*pair, f"{result.ms:.2f} ms", sep=" | ", file=sys.stderr)
         if args.device == "cuda":
             owners[pair].run(_release, *pair)
-    for lane in lanes:
-        lane.worker.close()
+    for process in processes:
+        process.worker.close()
     return results
 
 

@@ -59,3 +59,14 @@ def test_long_sums_of_like_terms_keep_every_singular_value_in_bounds(target):
             result = fx.orthogonalize(x / x.norm(dim=(1, 2), keepdim=True) + noise).double()
             room = 1.2**2 * torch.eye(rows).to(result) - result @ result.mT
             assert not torch.linalg.cholesky_ex(room).info.any(), (rows, cols)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("side", [2100, 4300])
+def test_a_factorisation_of_several_panels_is_as_exact_as_one(target, side):
+    noise = torch.randn(side, 4500, device=target.device)
+    spike = noise[:, :1].sign() * noise[:1].sign()
+    for x, limit in ((noise, 0.01), (spike / spike.norm() + 2e-3 * noise / 4500**0.5, 0.05)):
+        result, exact = fx.orthogonalize(x).double(), fx.orthogonalize(x.double())
+        assert oracle.error(result, exact) < limit
+        assert not torch.linalg.cholesky_ex(1.2**2 * torch.eye(side).to(result) - result @ result.T).info

@@ -83,3 +83,12 @@ def test_a_frozen_parameter_moves_once_it_has_a_gradient(target):
     for grads in ({"a": one, "b": None}, {"a": None, "b": one}, {"a": one, "b": one.clone()}, {"a": one, "b": None}):
         tx.step_(grads, state, params)
     assert [params[path][0].item() for path in "ab"] == [-3, -2]
+
+
+@pytest.mark.interpreter
+def test_a_norm_after_momentum_leaves_out_the_leaves_without_a_gradient(target):
+    params = {"a": torch.ones(9, device=target.device), "b": torch.ones(4, device=target.device)}
+    tx = fx.chain(fx.momentum(0.5, nesterov=False), fx.segment_clip(None, segments="all"))
+    _, state = tx.update(params, tx.init(params), params)
+    _, state = tx.update({"a": params["a"], "b": None}, state, params)
+    assert fx.clip_stats(state)["all"]["norm"].item() == pytest.approx(3 * 1.5)

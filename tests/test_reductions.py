@@ -307,6 +307,7 @@ def test_a_tree_on_several_devices_keeps_each_ones_kernels(target):
             tx.step_(grads, states[0], exact)
             tx.step_(placed(grads), states[1], params)
         assert ("on kernels" in tx.explain(params)) == (target.backend == "cute")
-        assert "on torch operations" not in tx.explain(params)
+        causes = tx.explain(params).split("on torch operations because ")[1:]
+        assert all(cause.startswith("the CPU's loops") for cause in causes)
     assert max(oracle.error(params[path].cpu() - start[path], exact[path] - start[path]) for path in shapes) < 2e-2
     assert states[1]["skipped"] == 1

@@ -62,13 +62,13 @@ def test_only_sums_too_long_for_the_cache_start_midway():
         assert (skips != {0}) == midway and max(skips) < depth // TMA_TILE
 
 
-@pytest.mark.parametrize(("batch", "side"), [(1, 1280), (23, 1280), (9, 512)])
+@pytest.mark.parametrize(("batch", "side"), [(1, 1280), (23, 1280), (9, 512), (1, 2432)])
 def test_no_cluster_tile_writes_what_another_reads(batch, side):
     def tma_tiles(x, matrix, rows, cols):
         if x:
             yield from ((x.region, matrix, *((j, i) if x.transposed else (i, j))) for i in rows for j in cols)
 
-    for p in TiledPolar([(batch, side, 1536, False)], fx.HALLEY).steps:
+    for p in TiledPolar([(batch, side, max(side, 1536), False)], fx.HALLEY).steps:
         if isinstance(p, Product):
             writers, readers = {}, []
             for number, (tile, wg_tiles) in enumerate(entries(work_table(p, 58))):

@@ -95,19 +95,11 @@ def fallback_reason(fusion: Fusion) -> str | None:
     return None
 
 
-def is_norm(fusion: Fusion) -> bool:
-    """Whether all that it does is to sum the squares of the leaf's update."""
-    (use, *others) = fusion.before
-    squared = [use.parts[0].formula.squared_input(f"term.{name}") for name in use.terms]
-    return not others and not use.entries and squared == ["update"]
-
-
 def kernel_order(step: Step, fusion: Fusion, on_gpu: bool = True) -> Order | str:
     """The memory order in which kernels walk the group's tensors together, or else why they cannot."""
     if not on_gpu and fusion.read_only:
-        return (
-            memory_order(step.update_of(fusion.leaf)) if is_norm(fusion) else "the CPU's loops sum only leaves' squares"
-        )
+        update = step.update_of(fusion.leaf)
+        return memory_order(update) if fusion.is_norm else "the CPU's loops sum only leaves' squares"
     if fusion.is_exchanged and not on_gpu:
         return "the CPU's loops do not serve exchanges"
     if reason := fallback_reason(fusion):

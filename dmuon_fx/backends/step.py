@@ -62,8 +62,8 @@ class Step:
     """By a reduction's position: vectors with a value for each of its entries."""
     sums: dict[int, Tensor] = field(default_factory=dict)
     """By a reduction's position: the sums that passes have taken on their way."""
-    logs: list[tuple[Read, Tensor]] = field(default_factory=list)
-    """Reductions without coefficients, and their sums. Their rules run once the passes have been launched."""
+    logs: list[tuple[Read, Callable[[], Tensor]]] = field(default_factory=list)
+    """Reductions without coefficients, and how to get their sums. They run once the passes have been launched."""
     wrote: bool = False
     """Set before the first write to the caller's tensors."""
     _made: dict[object, Tensor] = field(default_factory=dict)

@@ -2,8 +2,8 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
 from operator import attrgetter, getitem, is_
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from ..plan.state import State
 from ..plan.tree import flatten
 from ..runtime import call
-from ..runtime.signature import Signature
+from ..runtime.binding import Binding, Flat, find_binding
 from ..runtime.transform import Transform
 from ..sharding.dtensor import any_dtensor, spec_of, unwrap
 from ..sharding.shards import share_failure
@@ -22,7 +22,10 @@ from .grouped import GroupedChain
 from .groups import Group, named_params, paths_of
 
 _traits = attrgetter("__class__", "shape", "dtype", "device", "requires_grad")
-_grad = attrgetter("grad")
+_grad, _requires_grad = attrgetter("grad"), attrgetter("requires_grad")
+
+Trees = tuple[Flat, Flat, Flat]
+"""The gradients, the state and the parameters."""
 
 
 class Store:
@@ -66,19 +69,33 @@ class Store:
         return layout, state
 
     def step_(self, groups: Sequence[Group]) -> None:
-        try:
-            layout, state = self.gather(groups)
-            if self._exposed and not layout.is_as_made(state):  # as when Lightning moves every entry to the device
-                layout = self._lay_out(groups)
-                state = layout.tensors()
-            nodes, hyper = layout.chain.tx.nodes, layout.chain.hyper(groups)
-        except Exception as error:  # other ranks would wait for this one
-            share_failure(self.tx.nodes, [param for group in groups for param in group["params"]], error)
-            raise
-        grads, params = (list(map(_grad, layout.in_tree_order)), layout.tree), (layout.leaves, layout.tree)
-        self.used, self._exposed = True, False
         with torch.no_grad():
-            call.run_flat(nodes, hyper, grads, (state, layout.state_tree), params, "params")
+            try:
+                layout, trees, binding = self._as_in_last_step(groups) or self._checked(groups)
+                hyper = layout.chain.hyper(groups)
+            except Exception as error:  # other ranks would wait for this one
+                share_failure(self.tx.nodes, [param for group in groups for param in group["params"]], error)
+                raise
+            self.used, self._exposed = True, False
+            call.run_flat(layout.chain.tx.nodes, hyper, *trees, "params", binding)
+
+    def _as_in_last_step(self, groups: Sequence[Group]) -> tuple["Layout", Trees, Binding] | None:
+        """Finding the same binding again shows that the parameters are as they were, so they are checked only once."""
+        layout = self._layout
+        if self._exposed or not (layout and layout.has_members(groups) and (state := layout.gather(self.by_param))):
+            return None
+        binding = find_binding(layout.chain.tx.nodes, *(trees := layout.trees(state)))
+        if not binding or not (binding is layout.binding or layout.fits(groups)):
+            return None
+        layout.binding = binding
+        return layout, trees, binding
+
+    def _checked(self, groups: Sequence[Group]) -> tuple["Layout", Trees, None]:
+        layout, state = self.gather(groups)
+        if self._exposed and not layout.is_as_made(state):  # as when Lightning moves every entry to the device
+            layout = self._lay_out(groups)
+            state = layout.tensors()
+        return layout, layout.trees(state), None
 
     def nested(self, groups: Sequence[Group]) -> State:
         layout, state = self.gather(groups)
@@ -150,14 +167,12 @@ class Layout:
             raise ValueError(f"FSDP1 has flattened {name!r}, so its matrix is lost. Use FSDP2's fully_shard.")
         self._members = [(list(group["params"]), list(group["param_names"])) for group in groups]
         self._params, self._traits = list(named.values()), list(map(_traits, named.values()))
-        # A quick way to know that the traits are the same. It cannot see whether a DTensor requires grad.
-        self._signature = None if any_dtensor(self._params) else Signature(self._params)
-        if self._signature:
-            self._signature.seal()
+        self.binding: Binding | None = None
+        """That of a step for which the parameters were as they are here."""
         tree = trainable(named, kept)
         self._idle = [named[name] for name, param in tree.items() if param is None]
         self.leaves, self.tree = flatten(tree)
-        self.in_tree_order = flatten(named)[0]
+        self._in_tree_order = flatten(named)[0]
         self.chain = GroupedChain(tx, groups)
 
         state, self.state_tree = flatten(self.chain.tx.init(tree))
@@ -181,18 +196,22 @@ class Layout:
         for name in sorted(self.entries, key=lambda name: (not self.named[name].requires_grad, name))[:1]:
             self.entries[name] |= {SHARED + key: value for key, value in self.shared.items() if is_large(value)}
 
-    def fits(self, groups: Sequence[Group]) -> bool:
-        """Whether the parameters are as they were."""
+    def has_members(self, groups: Sequence[Group]) -> bool:
+        """Whether the groups have the same parameters, and those that were left out are still frozen."""
         if len(groups) != len(self._members):
             return False
         for group, (params, names) in zip(groups, self._members, strict=True):
             now = group["params"]
             if len(now) != len(params) or not all(map(is_, now, params)) or group.get("param_names") != names:
                 return False
-        # A DTensor's attributes take half the time without the look-up of __torch_function__.
-        with torch._C.DisableTorchFunctionSubclass() if self._signature is None else nullcontext():
-            is_same = self._signature == Signature(self._params) or list(map(_traits, self._params)) == self._traits
-        return is_same and not any(param.grad is not None for param in self._idle)
+        return not any(map(_requires_grad, self._idle)) and all(map(is_, map(_grad, self._idle), repeat(None)))
+
+    def fits(self, groups: Sequence[Group]) -> bool:
+        """Whether the parameters are as they were."""
+        return self.has_members(groups) and _read(_traits, self._params) == self._traits
+
+    def trees(self, state: list[Tensor]) -> Trees:
+        return (_read(_grad, self._in_tree_order), self.tree), (state, self.state_tree), (self.leaves, self.tree)
 
     def tensors(self) -> list[Tensor]:
         return list(map(getitem, self.holders, self._fields))
@@ -230,6 +249,12 @@ def _awaits_sharding(params: Sequence[Tensor]) -> bool:
     """accelerate moves a state dict to the device before FSDP2 shards the model, when the whole state may not fit."""
     is_fsdp = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
     return any(param.is_meta for param in params) or (is_fsdp and not any_dtensor(params))
+
+
+def _read(attributes: Callable[[Tensor], Any], params: Sequence[Tensor]) -> list[Any]:
+    """A DTensor's attributes take half the time without the look-up of __torch_function__."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return list(map(attributes, params))
 
 
 def _form(value: Tensor) -> tuple[Any, ...]:

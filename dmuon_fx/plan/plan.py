@@ -129,6 +129,13 @@ class Fusion:
     def is_exchanged(self) -> bool:
         return bool(self.matrix and self.matrix.exchanged)
 
+    @property
+    def is_norm(self) -> bool:
+        """Of a read's group: whether all that it does is to sum the squares of the leaf's update."""
+        (use, *others) = self.before
+        squared = [use.parts[0].formula.squared_input(f"term.{name}") for name in use.terms]
+        return not others and not use.entries and squared == ["update"]
+
 
 @dataclass(frozen=True, eq=False)
 class Fused:
@@ -204,6 +211,11 @@ class Read(Fused):
     def over_leaves(self) -> bool:
         return self.reductions[0].stage.over == "leaf"
 
+    @cached_property
+    def sums_only_gradients(self) -> bool:
+        """Then the zeros that stand in for a missing gradient add nothing."""
+        return all(x.is_norm and not x.stored for x in self.fusions)
+
 
 @dataclass(frozen=True, eq=False)
 class Call:
@@ -243,6 +255,10 @@ class Plan:
     @cached_property
     def on_one_device(self) -> bool:
         return all(leaf.device == self.device for leaf in self.leaves)
+
+    @cached_property
+    def has_float64(self) -> bool:
+        return any(leaf.dtype == torch.float64 for leaf in self.leaves)
 
     @cached_property
     def reads(self) -> list[Read]:

@@ -75,13 +75,22 @@ class Binding:
 _bindings: LruCache[Binding] = LruCache(32)
 
 
-def bind(nodes: tuple[Node, ...], grads: Flat, state: Flat, params: Flat | None) -> Binding:
+def _key(nodes: tuple[Node, ...], grads: Flat, state: Flat, params: Flat | None) -> tuple[Any, ...]:
     others = [state, params] if params else [state]
-    specs, signatures = [grads[1], *[spec for _, spec in others]], [Signature(values) for values, _ in others]
-    if binding := _bindings.find((nodes, specs, signatures, Signature(grads[0]))):
+    return nodes, [grads[1], *[spec for _, spec in others]], [Signature(x) for x, _ in others], Signature(grads[0])
+
+
+def find_binding(nodes: tuple[Node, ...], grads: Flat, state: Flat, params: Flat | None) -> Binding | None:
+    """That of an earlier call of this kind."""
+    return _bindings.find(_key(nodes, grads, state, params))
+
+
+def bind(nodes: tuple[Node, ...], grads: Flat, state: Flat, params: Flat | None) -> Binding:
+    if binding := _bindings.find(own := _key(nodes, grads, state, params)):
         return binding
+    _, specs, signatures, _ = own
     # A call that differed only in its gradients knows the forms of those that are None now.
-    earlier = next((key[3].forms for key, _ in _bindings.entries if key[:3] == (nodes, specs, signatures)), None)
+    earlier = next((key[3].forms for key, _ in _bindings.entries if key[:3] == own[:3]), None)
     binding, cached_plan, gradients = _bind(nodes, grads, state, params, earlier)
     return _bindings.add((cached_plan, specs, [x.seal() for x in signatures], gradients), binding)
 

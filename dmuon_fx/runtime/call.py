@@ -30,7 +30,7 @@ from .checks import Target
 from .dispatch import backend, backend_for
 from .execute import execute
 from .memory import Overwrite, fallback_reason
-from .offload import OffloadedStep
+from .offload import OffloadedStep, room_for_gradients
 
 _AS_CHOSEN = nullcontext()
 
@@ -59,14 +59,23 @@ def hyper_of(stages: Sequence[Stage]) -> ByStage:
 
 
 def run_flat(
-    nodes: tuple[Node, ...], given: ByStage, grads: Flat, state: Flat, params: Flat | None, written: Target
+    nodes: tuple[Node, ...],
+    given: ByStage,
+    grads: Flat,
+    state: Flat,
+    params: Flat | None,
+    written: Target,
+    binding: Binding | None = None,
 ) -> None:
-    """`given` stands for the nodes' hyperparameters. A pure step leaves its results in `grads` and `state`."""
+    """`given` stands for the nodes' hyperparameters. A pure step leaves its results in `grads` and `state`.
+
+    `binding` is what `find_binding` has just returned for these arguments.
+    """
     if not written and torch.is_inference_mode_enabled():
         with outside_inference_mode():
             return run_flat(nodes, given, grads, state, params, written)
     try:  # every check is made here, so that other ranks can be told of a refusal
-        binding = bind(nodes, grads, state, params)
+        binding = binding or bind(nodes, grads, state, params)
         gradients, slots = binding.grads.take(grads[0]), binding.slots.take(state[0])
         leaves = None if params is None else binding.params.take(params[0])
         hyper = resolve_all(given, slots[COUNT])
@@ -80,7 +89,7 @@ def run_flat(
         raise
     if shards := binding.shards:
         with torch.no_grad():
-            step.updates = shards.begin(gradients, leaves, step.hyper, written == "grads", runs_on)
+            shards.begin(gradients, step.updates, leaves, step.hyper, written == "grads", runs_on)
     if overwrite:
         overwrite.protect(step.updates if written == "params" else step.params or [])
     _execute(binding, step, gradients, written, needs_torch)
@@ -98,13 +107,15 @@ def run_flat(
 
 def _execute(binding: Binding, step: Step, gradients: Sequence[Any], written: Target, needs_torch: bool) -> None:
     offloaded = binding.host and OffloadedStep(binding.host, step)
-    prepared = binding.prepared_for(step.updates) if step.shards else binding.prepared
+    as_given = not step.shards or (step.shards.grads_as_given and not offloaded)
+    prepared = binding.prepared if as_given else binding.prepared_for(step.updates)
     step.gradient_forms = prepared.gradient_forms
     if is_capturing(binding.plan.device):
         keep_for_replay(binding.plan, prepared.programs)
     try:
         forced = use_backend("torch") if needs_torch else _AS_CHOSEN
-        with forced, torch.set_grad_enabled(torch.is_grad_enabled() and step.differentiated):
+        room = room_for_gradients(binding.plan) if offloaded else _AS_CHOSEN
+        with forced, room, torch.set_grad_enabled(torch.is_grad_enabled() and step.differentiated):
             execute(step, backend_for(step, prepared.programs))
         if written == "grads":
             _write_over(gradients, step)

@@ -39,7 +39,7 @@ def execute(step: Step, backend: Backend) -> None:
 
     # Bookkeeping comes last, so that the host does it while the device works.
     for read, sums in step.logs:
-        states += run_reductions(step, read, sums)
+        states += run_reductions(step, read, sums())
     store_states(step, states)
     for leaf in () if step.applies else plan.frozen:
         step.updates[leaf.index] = torch.zeros_like(step.update_of(leaf), dtype=leaf.work_dtype)

@@ -96,7 +96,8 @@ class Signature:
 
 def _placements(values: Sequence[Any]) -> tuple[Any, ...]:
     """What a DTensor knows and its shard does not. A mesh outlives its process group."""
-    return world(), dtensor.specs_of(values), list(map(getattr, values, repeat("requires_grad"), repeat(None)))
+    with torch._C.DisableTorchFunctionSubclass():  # looking for an override takes longer than the attribute
+        return world(), dtensor.specs_of(values), list(map(getattr, values, repeat("requires_grad"), repeat(None)))
 
 
 class GradientSignature:

@@ -4,7 +4,6 @@ A step opens with a poll: an all-reduce whose size depends on nothing, and whose
 hashes in it, and gather what lies behind a hash only if theirs differ.
 """
 
-import json
 import zlib
 from array import array
 from collections import defaultdict
@@ -90,7 +89,7 @@ def hash_numbers(values: Sequence[Scalar], device: torch.device) -> tuple[int, T
 
 def digest(value: Any) -> int:
     """The same in every process, unlike `hash`."""
-    return zlib.crc32(json.dumps(value).encode())
+    return zlib.crc32(repr(value).encode())
 
 
 def check_same(by_rank: Mapping[int, Mapping[str, Any]], fix: str) -> None:
@@ -118,6 +117,8 @@ def describe_plan(plan: Plan, owners: Owners) -> dict[str, str]:
     described, active = {}, {leaf.index for leaf in plan.active}
     for leaf, route in zip(plan.leaves, plan.routes, strict=True):
         parts = [f"{tuple(leaf.shape)} {leaf.dtype} on {leaf.device.type}"]
+        if leaf.on_host:
+            parts.append("offloaded")
         if leaf.layout:
             parts.append(f"cut by the dimensions {leaf.layout.cuts} of a mesh of {leaf.layout.mesh_shape}")
         if leaf.index not in active:

@@ -86,11 +86,15 @@ def _replicas_differ(layout: Layout, has: np.ndarray, summed: int) -> bool:
     return any((has != has.take([0], axis)).any() for axis in copies)
 
 
-def local_gradients(
-    leaves: Sequence[Leaf], grads: Sequence[Any], params: Sequence[Spec], arrivals: Mapping[int, Arrival]
-) -> list[Any]:
-    """This rank's shards of the gradients. It issues collectives, so ranks must agree on the arrivals."""
-    local, sums = unwrap(grads), {}
+def place_gradients_(
+    local: list[Any],
+    leaves: Sequence[Leaf],
+    grads: Sequence[Any],
+    params: Sequence[Spec],
+    arrivals: Mapping[int, Arrival],
+) -> None:
+    """Replaces those of the gradients' `local` shards that lie otherwise. Ranks must agree on the arrivals."""
+    sums = {}
     for i, arrival in sorted(arrivals.items()):
         leaf = leaves[i]
         if isinstance(arrival, str):
@@ -101,7 +105,6 @@ def local_gradients(
             if arrival[0]:  # in a copy, since the caller's gradient must stay as it is
                 local[i], sums[i] = local[i].to(leaf.device, leaf.work_dtype).contiguous() / arrival[1], arrival[0]
     sum_partials_([local[i] for i in sums], [params[i] for i in sums], list(sums.values()))
-    return local
 
 
 def check_replicas(

@@ -49,13 +49,13 @@ def distribute(plan: Plan) -> Plan:
             phases.append(phase)
             continue
         fusions = list(map(_divided, phase.fusions))
-        local = tuple(fusion for fusion in fusions if not fusion.is_exchanged)
-        if len(local) == len(fusions):
-            phases.append(Pass(local))
-            continue
-        parts = [Pass(tuple(x for x in local if x.matrix)), Alongside(tuple(x for x in local if not x.matrix))]
-        phases += [part for part in parts if part.fusions]
-        phases.append(Exchange(tuple(fusion for fusion in fusions if fusion.is_exchanged)))
+        exchanged = tuple(x for x in fusions if x.is_exchanged)
+        # Rounding depends on the batch, so a matrix that every rank computes is not batched with one rank's own.
+        copies = tuple(x for x in fusions if x.matrix and not x.leaf.distributed and not x.is_exchanged)
+        own = tuple(x for x in fusions if x.matrix and x.leaf.distributed and not x.is_exchanged)
+        flat = tuple(x for x in fusions if not x.matrix)
+        parts = [Pass(own), Alongside(flat), Exchange(exchanged)] if exchanged else [Pass(own + flat)]
+        phases += [part for part in (Pass(copies), *parts) if part.fusions]
     groups = covering(leaf.layout.group for leaf in plan.leaves if leaf.layout)
     return replace(plan, phases=tuple(phases), groups=groups)
 

@@ -18,7 +18,7 @@ from ..settings import current_workspace_limit
 from .agreement import Peers, check_same, describe_plan, digest, failing_together, hash_numbers
 from .costs import Link, current_link
 from .dtensor import any_dtensor, specs_of, with_dtype
-from .gradients import Arrival, Arrivals, check_replicas, local_gradients, reconcile
+from .gradients import Arrival, Arrivals, check_replicas, place_gradients_, reconcile
 from .group import all_reduce_, covering, group_of_mesh, world_size
 from .owners import Exchange
 from .pipeline import Independent, Pipeline, Pipelined
@@ -96,6 +96,8 @@ class Shards:
         self._replicated = {leaf.index: leaf for leaf in plain if plan.groups}
         """The plain leaves whose results would be wrong if they differed between ranks."""
         self._calls_users_functions = any(x.matrix and not x.matrix.stage.schedule for x in plan.fusions)
+        self.grads_as_given = True
+        """False if in the step under way some were summed, redistributed or missing."""
         self._calls = 0
         self._link: Link | None = None
         """None unless all ranks run the same kernels, which replicas need in order to recompute a matrix."""
@@ -104,9 +106,15 @@ class Shards:
         self._failure: Exception | None = None
 
     def begin(
-        self, grads: Sequence[Any], params: Sequence[Any] | None, hyper: Hyperparameters, overwrites: bool, runs_on: str
-    ) -> list[Any]:
-        """Opens a step, or raises on all ranks. Returns the local gradients, with None only where no rank has one.
+        self,
+        grads: Sequence[Any],
+        local: list[Any],
+        params: Sequence[Any] | None,
+        hyper: Hyperparameters,
+        overwrites: bool,
+        runs_on: str,
+    ) -> None:
+        """Opens a step, or raises on all ranks. Leaves None in `local`, the gradients' shards, only if all ranks do.
 
         `overwrites` says that the updates will be written over the gradients, and `runs_on` names the backend.
         """
@@ -126,7 +134,8 @@ class Shards:
         if self.pipeline:
             absent = [self.plan.leaves[i].path for i, arrival in arrivals.items() if not arrival]
             self._may_fail = self.pipeline.begin(absent, self._may_fail, can_wait)
-        return local_gradients(self.plan.leaves, grads, self.params, arrivals)
+        self.grads_as_given = all(arrival is False for arrival in arrivals.values())
+        place_gradients_(local, self.plan.leaves, grads, self.params, arrivals)
 
     def attempt(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """For work without collectives. After it has failed, this rank keeps the others company until `finish`."""

@@ -23,7 +23,7 @@ import dmuon_fx as fx
 from trees import clone
 
 SHAPES = {f"w{i}": (256, 256 if i % 2 else 384) for i in range(12)} | {"bias": (256,)}
-# By name: the replicas, and a link rate.
+# By name: the replicas, and the rate of the link between them.
 LAYOUTS = {"fsdp": (1, None), "sharing": (2, 1e18), "recomputing": (2, 1.0)}
 
 
@@ -44,7 +44,8 @@ def test_delays_change_no_bit(device, layout):
 
     def train(before):
         params, state = clone(start), tx.init(start)
-        with fx.link_rates(within_node=rate), fx.workspace_limit(4 << 20), collectives(before) as calls:
+        link = fx.link_rates(between_nodes=rate, node_size=mesh.size(1))  # each replica is a node
+        with link, fx.workspace_limit(4 << 20), collectives(before) as calls:
             for grads in steps:
                 tx.step_({path: shard_like(x, start[path]) for path, x in grads.items()}, state, params)
         return [params, state], calls

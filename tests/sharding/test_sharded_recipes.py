@@ -7,7 +7,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
-from sharded import alone, assert_replicas_identical, assert_steps_match, local, mesh_of, randn, shard
+from sharded import (
+    alone,
+    assert_matches,
+    assert_replicas_identical,
+    assert_steps_match,
+    local,
+    mesh_of,
+    randn,
+    shard,
+    shard_like,
+)
 from test_sharded_layouts import scattered
 from torch.distributed.tensor import DTensor, Shard
 
@@ -15,6 +25,7 @@ import dmuon_fx as fx
 from examples.dion2 import dion2
 from examples.soap import soap
 from recipes import adamuon
+from trees import clone
 
 SHAPES = {"wide": (5, 9), "tall": (12, 4), "experts": (2, 4, 6)}
 RECIPES = {
@@ -31,9 +42,23 @@ def by_rows(device):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-@on_ranks(2, gpu=(2,))
+@on_ranks(2, gpu=(1,))  # torch's full_tensor() crashes on gloo with CUDA tensors
 def test_a_recipe_keeps_the_contract_on_dtensors(device, name):
     fx.testing.check_transform(RECIPES[name], by_rows(device), differentiable=False)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+@on_ranks(2, gpu=(2,))
+def test_a_sharded_recipe_moves_float32_parameters_as_one_process_does(device, name):
+    start, *steps = (randn(SHAPES, device, torch.float32) for _ in range(3))
+    tx, whole = alone(RECIPES[name]), clone(start)
+    params = {path: shard(x, mesh_of(device), Shard(0)) for path, x in start.items()}
+    state, whole_state = tx.init(params), tx.init(whole)
+    for grads in steps:
+        tx.step_(grads, whole_state, whole)
+        tx.step_({path: shard_like(x, params[path]) for path, x in grads.items()}, state, params)
+    moved = {path: x - shard_like(start[path], x) for path, x in params.items()}
+    assert_matches(moved, {path: x - start[path] for path, x in whole.items()}, 3e-2)
 
 
 @pytest.mark.slow

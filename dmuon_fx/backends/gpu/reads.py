@@ -6,6 +6,7 @@ No pass can start before the clip's coefficients exist, so a dozen small torch o
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -31,10 +32,11 @@ class _Results(NamedTuple):
 
 
 def has_kernel_rules(step: Step, read: Read) -> bool:
-    """Whether the kernels can take the read's rules. Missing gradients and other pipeline stages change the sums."""
-    on_labels = all(map(_is_traced_over_labels, read.reductions))
-    is_pipelined = step.shards and step.shards.pipeline
-    return on_labels and step.plain and step.plan.on_one_device and not step.absent and not is_pipelined
+    """Whether the kernels can take the read's rules. They use the sums as they are, and keywords in float32."""
+    if (step.shards and step.shards.pipeline) or (step.absent and not read.sums_only_gradients):
+        return False
+    plan, on_labels = step.plan, all(map(_is_traced_over_labels, read.reductions))
+    return on_labels and step.plain and plan.on_one_device and not plan.has_float64
 
 
 def _is_traced_over_labels(reduce: Reduce) -> bool:
@@ -64,7 +66,7 @@ class ReadProgram:
         assert self.rules
         arena = self.rules.launch(step)
         if self._logs.reductions:
-            step.logs.append((self._logs, self._program.sums(arena)))
+            step.logs.append((self._logs, partial(self._program.sums, arena)))
         return self.rules.deliver(step, arena)
 
     def sums(self, step: Step) -> Tensor | None:

@@ -16,6 +16,8 @@ from .tiling import lower_triangle, rectangle, tiles
 _GRAM_FLUSH = 256
 _FINE_FLUSH = 128  # for the factorisation, and for a short side too small to average errors away
 _DEEPEST_PART = 16384  # beyond this, what a flush leaves in the accumulator is large enough to matter
+# Columns of the factorisation. A column's update has few tiles, so a deeper one would leave most of the GPU idle.
+_PANEL = 2048
 # Keeps the inverse factor's lo part out of fp16's subnormals.
 _FACTOR_GAIN = 256.0
 # Few rows cannot average rounding errors away, and small squares cost little, so up to here they are all split.
@@ -125,14 +127,22 @@ class TiledPolar:
         return out
 
     def _cholesky(self, a: Square, factor: Square, w: Square) -> None:
-        """Left-looking, in split precision: `factor` gets L below the diagonal blocks, and `w` their inverses."""
+        """In split precision: `factor` gets L below the diagonal blocks, and `w` their inverses.
+
+        It is left-looking within a panel, and each finished panel updates all that lies to its right at once.
+        """
         assert a.low and w.low
         add = partial(self._add, flush_every=_FINE_FLUSH)
         for j in range(0, self.side, TILE):
             rows, column = range(j, self.side, TILE), factor if j else a
             if j:
-                addends = ((1.0, a.high), (1.0, a.low))
-                add(factor, factor, factor, tiles((i, j, 0, j) for i in rows), scale=-1.0, addends=addends, lower=True)
+                first = (j - 1) // _PANEL * _PANEL
+                entries = tiles((i, col, first, j) for col in ((j,) if j % _PANEL else rows) for i in rows if i >= col)
+                rest = factor if first else a
+                assert rest.low
+                add(
+                    factor, factor, factor, entries, scale=-1.0, addends=((1.0, rest.high), (1.0, rest.low)), lower=True
+                )
             self.steps.append(
                 BlockFactor(column.high, w.low if j else a.low, w.high, w.low, j, self.tile, _FACTOR_GAIN)
             )
