@@ -20,6 +20,7 @@ def run(module, *args):
     return subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
 
 
+@pytest.mark.slow
 def test_a_failing_contender_leaves_the_other_results_standing(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # so that the Triton backend cannot run on the CPU
     done = run("step", "--workloads", "tiny", "--contenders", "triton", "step_", "--json", tmp_path / "step.json")
@@ -30,6 +31,7 @@ def test_a_failing_contender_leaves_the_other_results_standing(tmp_path, monkeyp
     assert "| step_ |" in done.stdout
 
 
+@pytest.mark.slow
 def test_every_wide_case_gets_a_ratio():
     names = [name for name in CASES if name != "compiled-training"]  # compiling takes too long for a test
     done = run("wide", "--size", "tiny", "--cases", *names, "growth")

@@ -82,6 +82,7 @@ def step_through_gradients(tx, grads, state, params):
     return params, state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [pure_step, mixed_step, step_in_place, step_through_gradients])
 def test_inductor_trains_a_module_as_the_oracle_does_and_compiles_once(device, step):
     model = torch.nn.Linear(6, 4, dtype=torch.float64).to(device)
@@ -104,6 +105,7 @@ def test_inductor_trains_a_module_as_the_oracle_does_and_compiles_once(device, s
     assert state["count"] == 3
 
 
+@pytest.mark.slow
 @pytest.mark.interpreter
 @pytest.mark.filterwarnings("error:.*may not alias")
 @pytest.mark.parametrize("step", [pure_step, step_in_place])
@@ -223,6 +225,7 @@ def test_orthogonalize_compiles_once_for_all_shapes(target, traced, graphs):
     assert len(graphs) == 1
 
 
+@pytest.mark.slow
 def test_vmap_inside_a_compiled_function_equals_a_loop(device, traced, graphs):
     def step(lr, grads, params):
         tx = recipe(lr)
@@ -235,6 +238,7 @@ def test_vmap_inside_a_compiled_function_equals_a_loop(device, traced, graphs):
     assert "dmuon_fx.orthogonalize.default" in graphs[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["grad", "jvp", "forward_ad", "backward"])
 def test_derivatives_of_a_compiled_step_equal_finite_differences(device, traced, mode):
     params, grads, tx = random_tree(device), random_tree(device), recipe()
@@ -325,6 +329,7 @@ assert updates.dtype == dtype and updates.tolist() == [-lr] * 3, updates
 """
 
 
+@pytest.mark.slow
 def test_processes_that_share_inductors_cache_each_get_their_own_step(tmp_path):
     env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     for arguments in (["2", "float32"], ["3", "float32"], ["2", "float64"]):

@@ -31,6 +31,7 @@ def hard_matrix(chance, largest):
     return kind, (x * 10 ** chance.uniform(-25, 25)).float()
 
 
+@pytest.mark.slow
 @pytest.mark.interpreter
 @pytest.mark.parametrize("schedule", DOCUMENTED, ids=lambda s: s.name)
 def test_hard_matrices_stay_within_the_documented_tolerance(target, schedule):

@@ -172,6 +172,7 @@ def test_a_matrix_that_pads_to_a_square_still_works_on_its_short_side(kernels, s
     assert oracle.error(fx.orthogonalize(x, schedule=fx.POLAR_EXPRESS), oracle.polar(x, fx.POLAR_EXPRESS)) < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.interpreter
 @pytest.mark.parametrize("schedule", [fx.HALLEY, fx.POLAR_EXPRESS], ids=lambda s: s.name)
 def test_a_long_thin_matrix_is_summed_in_parts(kernels, schedule):

@@ -34,6 +34,7 @@ def run(*command, cwd, **env):
     return result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["wheel", "git"])
 def test_an_install_outside_the_checkout_is_complete_and_trains(tmp_path, form):
     source, site = tmp_path / "source", tmp_path / "site"

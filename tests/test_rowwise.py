@@ -31,6 +31,7 @@ def randn(shapes, device="cpu", dtype=torch.float32):
     return {path: torch.randn(shape).to(device, dtype) for path, shape in shapes.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.interpreter
 @pytest.mark.parametrize("orthogonalized", [False, True])
 def test_each_reading_normalizes_its_own_matrices_rows_on_the_kernels(target, orthogonalized):

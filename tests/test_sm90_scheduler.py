@@ -62,6 +62,7 @@ def test_only_sums_too_long_for_the_cache_start_midway():
         assert (skips != {0}) == midway and max(skips) < depth // TMA_TILE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch", "side"), [(1, 1280), (23, 1280), (9, 512), (1, 2432)])
 def test_no_cluster_tile_writes_what_another_reads(batch, side):
     def tma_tiles(x, matrix, rows, cols):

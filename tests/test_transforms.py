@@ -241,3 +241,20 @@ def test_a_rule_that_branches_on_the_device_takes_the_leafs_branch(target):
 
     update = first_update(fx.elementwise(rule), torch.full((2,), 5.0, device=target.device))
     assert update.tolist() == [11 if target.device == "cuda" else 15] * 2
+
+
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "transposed": lambda x: x.T.contiguous().T,
+    "every other column": lambda x: x.repeat_interleave(2, 1)[:, ::2],
+}
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_explain_says_where_the_step_really_runs(target, by_torch, layout):
+    tx, param = fx.muon(0.1), LAYOUTS[layout](torch.randn(6, 10, device=target.device))
+    said = tx.explain({"w": param})
+    tx.step_({"w": torch.randn_like(param)}, tx.init({"w": param}), {"w": param})
+    assert bool(by_torch) == ("apply], on torch operations" in said)
+    assert ("apply], on kernels" in said) == (target.backend != "torch" and layout != "every other column")

@@ -243,3 +243,12 @@ def test_a_backward_pass_that_needs_the_old_value_is_refused(device, call):
     intact.backward()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()
+
+
+@on_ranks(2, gpu=(2,))
+def test_autograd_notices_a_step_on_a_dtensor_that_it_has_saved(device):
+    param = shard(torch.randn(6, 8, device=device), mesh_of(device), Shard(0)).requires_grad_()
+    loss, tx = (param * param).to_local().sum(), fx.muon(0.1)
+    tx.step_(torch.ones_like(param), tx.init(param), param)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -52,6 +52,7 @@ def resume(folder, layout):
     assert_matches(train(run, [3]), train(start("plain"), range(4)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "layout"), [(2, "rows"), (4, "strided")])
 def test_a_checkpoint_resumes_on_any_world_size_and_layout(tmp_path, size, layout):
     run_on_ranks(size, save, folder=tmp_path, layout=layout)

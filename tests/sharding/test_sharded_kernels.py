@@ -130,6 +130,7 @@ def test_replicas_on_different_backends_share_every_matrix_however_slow_their_li
     assert_replicas_identical(updates)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixed", [False, True])
 @on_ranks(2, gpu=(2,))
 def test_shards_keep_the_whole_range_of_float32_though_their_blocks_differ_in_scale(device, mixed):
