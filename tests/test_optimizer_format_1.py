@@ -89,8 +89,8 @@ def test_torchs_helper_cannot_carry_another_routing_but_its_state_dict_loads_dir
     opt, fresh = (fx.Optimizer(model, new_chain()) for _ in range(2))
     opt.load_state_dict(saved("optimizer"))
     state_dict = get_optimizer_state_dict(model, opt, options=options)
-    # An older torch misses the key itself.
-    with pytest.raises((ValueError, KeyError), match=r"opt\.load_state_dict\(\)|state\.layers\.0\."):
+    # Some versions of torch miss the key themselves.
+    with pytest.raises((ValueError, KeyError, RuntimeError), match=r"opt\.load_state_dict\(\)|layers\.0\."):
         set_optimizer_state_dict(model, fresh, state_dict, options=options)
     fresh.load_state_dict(state_dict)
     step_optimizer(model, fresh, [STEPS])

@@ -1,12 +1,12 @@
 """Builds sharded trees on a rank, and compares them with whole tensors without gathering."""
 
-import inspect
 from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 from unittest import mock
 
 import optree
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -15,8 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 import dmuon_fx as fx
 from trees import clone
 
-# Every rank has the whole tensor, so none needs to send it. Before torch 2.7, rank 0 always does.
-_LOCALLY = {"src_data_rank": None} if "src_data_rank" in inspect.signature(distribute_tensor).parameters else {}
+uneven_strided = pytest.mark.skipif(torch.__version__ < "2.9", reason="uneven strided shards are refused on torch 2.8")
 
 
 @cache
@@ -26,7 +25,7 @@ def mesh_of(device, *shape):
 
 
 def shard(x, mesh, *placements):
-    return distribute_tensor(x.detach().clone(), mesh, placements, **_LOCALLY)
+    return distribute_tensor(x.detach().clone(), mesh, placements, src_data_rank=None)
 
 
 def shard_like(x, like):

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from ranks import LOOPBACK, on_ranks, run_on_ranks
-from sharded import assert_matches, mesh_of, randn, recipe, shard, shard_like
+from sharded import assert_matches, mesh_of, randn, recipe, shard, shard_like, uneven_strided
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -52,6 +52,7 @@ def resume(folder, layout):
     assert_matches(train(run, [3]), train(start("plain"), range(4)))
 
 
+@uneven_strided
 @pytest.mark.slow
 @pytest.mark.parametrize(("size", "layout"), [(2, "rows"), (4, "strided")])
 def test_a_checkpoint_resumes_on_any_world_size_and_layout(tmp_path, size, layout):
@@ -60,6 +61,7 @@ def test_a_checkpoint_resumes_on_any_world_size_and_layout(tmp_path, size, layou
         run_on_ranks(other[0], resume, folder=tmp_path, layout=other[1])
 
 
+@uneven_strided
 @pytest.mark.parametrize("layout", ["rows", "strided"])
 @on_ranks(4)
 def test_each_ranks_state_survives_torch_save_with_weights_only(device, layout):

@@ -5,7 +5,17 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import on_ranks, run_on_ranks
-from sharded import assert_matches, assert_steps_match, collectives, mesh_of, randn, recipe, shard, shard_like
+from sharded import (
+    assert_matches,
+    assert_steps_match,
+    collectives,
+    mesh_of,
+    randn,
+    recipe,
+    shard,
+    shard_like,
+    uneven_strided,
+)
 from test_sharded_checkpoints import LAYOUTS, seeded
 from test_sharded_layouts import READINGS, SHAPES, scattered
 from torch.distributed.tensor import Shard
@@ -89,6 +99,7 @@ def resume(folder):
     assert_matches(trained("columns", [2], folder), trained("plain", range(3)))
 
 
+@uneven_strided
 def test_the_rows_state_resumes_on_another_world_size_and_layout(tmp_path):
     run_on_ranks(4, save, folder=tmp_path)
     run_on_ranks(3, resume, folder=tmp_path)
