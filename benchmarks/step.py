@@ -45,6 +45,7 @@ from .workloads import WORKLOADS, Shapes, gpt2, mlp
 
 COLUMNS = {
     "ms": "Wall time, ms",
+    "percent of baseline": "Wall time as a percentage of the baseline's, timed in alternation",
     "launches": "Kernels and copies in a step",
     "scratch GiB": "Peak scratch, GiB",
     "held GiB": "Held between steps beyond parameters, gradients and moments, GiB",
@@ -54,6 +55,7 @@ COLUMNS = {
 }
 _CONTEXT = 0.7e9  # GPU memory that a process takes just by using CUDA
 _SAME_KERNELS = ("new-gradients", "optimizer")  # as step_
+_COMPARED, _ALTERNATIONS = (BASELINE, "step_"), 3
 _QUICK = ("step_", "optimizer", "triton", *VARIANTS)
 _VARIED = ("gpt2-124m", "qwen3-0.6b")  # the variants need attention layers, and small models show their costs most
 
@@ -153,6 +155,17 @@ class Benchmark:
                 else:
                     worker = self._replace(worker)
         self.turns.append((worker, working, workload))
+
+    def compare_with_baseline(self) -> None:
+        """The two differ by less than a GPU's speed drifts, so they are timed in alternation."""
+        for workload in self.workloads:
+            pair = {name: x for x, names, of in self.turns if of == workload for name in names if name in _COMPARED}
+            ratios = []
+            for _ in range(_ALTERNATIONS * (len(pair) == 2)):
+                old, new = (self._try(pair[name], timing, name, workload) for name in _COMPARED)
+                ratios += [new["ms"] / old["ms"]] if old and new else []
+            if ratios:
+                self._record("step_", workload, {"percent of baseline": 100 * statistics.median(ratios)})
 
     def measure(self) -> None:
         for worker, names, workload in self.turns:
@@ -261,6 +274,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         benchmark = Benchmark(args, {name: known[name] for name in args.workloads}, Path(caches))
         benchmark.compile()
+        benchmark.compare_with_baseline()
         benchmark.measure()
     benchmark.report()
     sys.exit(any("error" in result for row in benchmark.results.values() for result in row.values()))

@@ -41,8 +41,8 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(architecture):
 class Skewed(TritonKernels):
     """Every product is 5% too large."""
 
-    def product(self, product, alone=True):
-        return super().product(replace(product, scale=1.05 * product.scale), alone)
+    def product(self, product, spare=0.0):
+        return super().product(replace(product, scale=1.05 * product.scale), spare)
 
 
 class WithoutLowParts(TritonKernels):

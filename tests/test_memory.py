@@ -174,9 +174,13 @@ def test_an_inference_tensor_is_refused_in_place(target):
 @pytest.mark.interpreter
 def test_gradients_that_are_other_leaves_parameters_are_read_before_the_step(target):
     a, b = (torch.randn(200, 100).to(target.device) for _ in range(2))  # the gradients of (a * b).sum()
-    params, expected = {"a": a, "b": b}, {"a": a - b, "b": b - a}
-    SGD.step_({"a": b, "b": a}, SGD.init(params), params)
-    assert_identical(params, expected)
+    params = {"a": a, "b": b}
+    for tx in (SGD, fx.chain(fx.skip_nonfinite(), SGD)):
+        state = tx.init(params)
+        for _ in range(2):
+            expected = {"a": a - b, "b": b - a}
+            tx.step_({"a": b, "b": a}, state, params)
+            assert_identical(params, expected)
 
 
 @pytest.mark.interpreter

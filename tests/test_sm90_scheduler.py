@@ -63,7 +63,7 @@ def test_only_sums_too_long_for_the_cache_start_midway():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("batch", "side"), [(1, 1280), (23, 1280), (9, 512), (1, 2432)])
+@pytest.mark.parametrize(("batch", "side"), [(1, 1280), (23, 1280), (9, 512), (1, 2176)])
 def test_no_cluster_tile_writes_what_another_reads(batch, side):
     def tma_tiles(x, matrix, rows, cols):
         if x:
@@ -90,5 +90,5 @@ def test_no_cluster_tile_writes_what_another_reads(batch, side):
 def test_a_product_leaves_other_streams_a_share_of_any_device(processors, clusters):
     x = MatrixBatch(Region(0), 0, 64, 1024, 1024)
     product = Product(x, x, MatrixBatch(Region(0), 0, 64, 1024, 1024), lower_triangle(1024, 128, 1024), lower=True)
-    assert len(work_table(product, usable_clusters(product, processors, alone=False))) == clusters
-    assert usable_clusters(product, processors, alone=True) == max(processors // 2, 1)
+    assert len(work_table(product, usable_clusters(product, processors, spare=1 / 8))) == clusters
+    assert usable_clusters(product, processors, spare=0) == max(processors // 2, 1)

@@ -180,7 +180,7 @@ class Lowering:
 
     def _unless_skipped(self, kernel: Pointwise, taken: str, kept: str, if_skipped: bool = True) -> str:
         if self.step.absent:
-            mask = self.target.address(SKIP_MASK, 1 if if_skipped else 2, self.index)
+            mask = self.target.address(SKIP_MASK, self.index + (0 if if_skipped else len(self.step.plan.leaves)))
         elif self.step.plan.may_skip and if_skipped:
             mask = self.target.address(SKIP_MASK, 0)
         else:

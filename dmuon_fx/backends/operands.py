@@ -129,8 +129,7 @@ class StepProgram:
             moved(cast(step.coefficients[at][name], dtype), device).contiguous()
             for at, name, dtype in self._coefficients
         ]
-        masks = () if self._read else (None, step.idle, step.missing) if step.absent else (step.skip,)
-        masks = [x if x is None else moved(x, device) for x in masks]  # type: ignore[assignment]
+        masks = () if self._read else self._skip_masks(step)
         pools: Any = (updates, step.params, step.state, masks, buffers, coefficients, tables, allocations)
 
         def begin_writing() -> None:
@@ -142,6 +141,25 @@ class StepProgram:
         for read, sums in () if self._read else self._sums.items():
             step.add_sums(read.reductions[0].position, sums.result(arena))
         return arena
+
+    def _skip_masks(self, step: Step) -> list[Tensor | None]:
+        """The vote to skip. If gradients are missing: by leaf whether it must stay as it is, then whether it has none.
+
+        Each leaf's mask is a pointer to the vote or to a constant, so no pattern takes any work on the device.
+        """
+        skip = None if step.skip is None else moved(step.skip, self.program.kernels.device)
+        if not step.absent:
+            return [skip]
+        (no, yes), count = self._constants, len(step.plan.leaves)
+        masks: list[Tensor | None] = [no if skip is None else skip] * count + [no] * count  # type: ignore[assignment]
+        for index in step.absent:
+            masks[index] = masks[count + index] = yes
+        return masks
+
+    @cached_property
+    def _constants(self) -> list[Tensor]:
+        """False and true, for each sample."""
+        return [torch.from_numpy(np.full(self._batch, x)).to(self.program.kernels.device) for x in (False, True)]
 
     @cached_property
     def _completed(self) -> list[Tensor]:

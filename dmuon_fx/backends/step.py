@@ -47,7 +47,10 @@ class Step:
     hyper: Sequence[Mapping[str, Scalar]]
     """By stage position, with schedules evaluated."""
     gradient_forms: Sequence[Tensor | None] = ()
-    """By leaf, a meta tensor with the dtype and strides that its gradient has whenever it has one."""
+    """By leaf, a meta tensor with the dtype and strides that its gradient has whenever it has one.
+
+    Leaves that are alike in those and in device share the tensor.
+    """
     shards: Shards | None = None
     """Set if the call has DTensors, or other ranks take part."""
     targets: Sequence[Tensor | None] | None = None
@@ -78,11 +81,6 @@ class Step:
         """Bool by leaf: `absent`. It is joined on the device, since a caller's CUDA graph would repeat an upload."""
         no, yes = torch.arange(2, device=self.plan.device).bool().split(1)
         return torch.cat([yes if i in self.absent else no for i in range(len(self.plan.leaves))])
-
-    @cached_property
-    def idle(self) -> Tensor:
-        """Bool by leaf, once the votes are in: whether it must stay as it is."""
-        return self.missing if self.skip is None else self.missing | self.skip[..., None]
 
     def attempt(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """For work without collectives. If it fails, a sharded step may raise only at its end, and this gives None."""

@@ -16,6 +16,7 @@ from .syrk.tiled_polar import TiledPolar
 
 # Two buckets run side by side, so that one's passes and products fill the gaps in the other's factorisation.
 _STREAMS = 2
+_SPARE_FOR_PASSES = 1 / 8  # of the SMs
 
 Epilogue: TypeAlias = Callable[[Sequence[tuple[Job, Address]], int, Stream], Sequence[Job]]
 """Adds launches between a bucket's products and its writes. It gets each job with the address of its padded results,
@@ -44,7 +45,7 @@ class Bucket:
                 lifetimes[operand.region] = (lifetimes.get(operand.region, (time,))[0], time)
         return lifetimes
 
-    def add_to(self, program: Program, offset: int, stream: int, alone: bool, epilogue: Epilogue | None) -> None:
+    def add_to(self, program: Program, offset: int, stream: int, spare: float, epilogue: Epilogue | None) -> None:
         for region in self.regions:
             region.offset += offset
         polar, kernels = self.polar, program.kernels
@@ -61,7 +62,7 @@ class Bucket:
         launches = normalize(polar.source, self.records, kernels.device)
         for step in polar.steps:
             if isinstance(step, Product):
-                launches.append(kernels.product(step, alone))
+                launches.append(kernels.product(step, spare))
             else:
                 launches.append(
                     kernels.split_k_sum(step) if isinstance(step, SplitKSum) else kernels.block_factor(step)
@@ -75,16 +76,21 @@ class Bucket:
 
 
 def add_jobs(
-    program: Program, jobs: Sequence[Job], limit: int, epilogue: Epilogue | None = None, crowded: bool = False
+    program: Program,
+    jobs: Sequence[Job],
+    limit: int,
+    epilogue: Epilogue | None = None,
+    most_streams: int = _STREAMS,
+    spare: float = 0.0,
 ) -> int:
     """Returns how many streams were used. Scratch passes `limit` only if one matrix alone does.
 
-    If `crowded`, the caller runs other programs beside this one, which then takes one stream.
+    `spare` is the share of the SMs that the caller needs for other work.
     """
     kinds: dict[tuple[Schedule, int], list[Job]] = {}
     for job in sorted(jobs, key=lambda job: job.stack):
         kinds.setdefault((job.schedule, min(job.padded)), []).append(job)
-    for streams in range(1 if crowded else _STREAMS, 0, -1):
+    for streams in range(most_streams, 0, -1):
         buckets = [bucket for kind in kinds.values() for bucket in _fill(kind, max(1, limit // streams), streams)]
         if all(bucket.size <= limit // streams for bucket in buckets):
             break
@@ -92,10 +98,11 @@ def add_jobs(
     for bucket in sorted(buckets, key=lambda bucket: -bucket.cost):
         min(queues, key=lambda queue: sum(bucket.cost for bucket in queue)).append(bucket)
     offsets = [program.reserve(max((bucket.size for bucket in queue), default=0)) for queue in queues]
+    spare = max(spare, _SPARE_FOR_PASSES * (len(buckets) > 1))
     for turn in zip_longest(*queues):  # in turns, so that no stream waits while the host feeds another
         for stream, bucket in enumerate(turn):
             if bucket:
-                bucket.add_to(program, offsets[stream], stream, len(buckets) == 1 and not crowded, epilogue)
+                bucket.add_to(program, offsets[stream], stream, spare, epilogue)
     return streams
 
 

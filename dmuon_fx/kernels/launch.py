@@ -93,7 +93,7 @@ class Launcher:
     """Prepares one list of launches for each arena that it meets. It serves one queue, on the current device."""
 
     def __init__(self, launches: Sequence[tuple[Stream, Launch]], captured: bool = False) -> None:
-        self._launches, self._captured = launches, captured
+        self._launches, self.captured = launches, captured
         self._prepared: dict[tuple[int, Hashable], _Step] = {}
 
     def prepare(self, arena: Tensor, variant: Hashable) -> _Step:
@@ -113,7 +113,7 @@ class Launcher:
 
     def _build(self, arena: Tensor, variant: Hashable) -> _Step:
         calls = [launch(arena) for _, launch in self._launches]
-        if arena.is_cuda and not self._captured:
+        if arena.is_cuda and not self.captured:
             _record_stream(calls, arena)
             if all(variant != known for _, known in self._prepared):
                 compile_side_by_side(calls)
@@ -138,7 +138,7 @@ class Launcher:
             elif all(call.grid):
                 kernel = call.bind()
                 kernel.priority = -stream.urgent
-                items.append((stream, _step_of(kernel) if self._captured else kernel))
+                items.append((stream, _step_of(kernel) if self.captured else kernel))
         branches, last = _by_stream(items)
         kernels = [_leading_kernels(branch) for branch in branches]
         if branches and kernels == branches:  # then one graph can fork and join

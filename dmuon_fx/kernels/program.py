@@ -26,6 +26,8 @@ _WARPS = 8
 # An arena this small stays with its queue: among small allocations, it would seldom land in one place.
 _KEPT_BYTES = 4 << 20
 _MOST_QUEUES = 8
+# CUDA copies up to this much from any host memory at once, with no wait for the device. ROCm does not promise it.
+_INLINE_BYTES = 0 if torch.version.hip else 64_000
 _MOST_FILLS = 3  # so many numbers are written one by one sooner than a table is uploaded
 
 
@@ -190,7 +192,8 @@ class Program:
 
     def _upload(self, queue: _Queue, pointers: bytes, float_bits: list[int]) -> Tensor:
         _, bases, offsets, arrays, passes = self._recipe
-        upload = torch.empty(queue.table.shape, dtype=torch.int64, device="cpu", pin_memory=queue.table.is_cuda)
+        pinned = queue.table.is_cuda and (queue.launcher.captured or queue.table.nbytes > _INLINE_BYTES)
+        upload = torch.empty(queue.table.shape, dtype=torch.int64, device="cpu", pin_memory=pinned)
         host = upload.numpy()
         table = np.add(np.frombuffer(pointers, np.int64).take(bases), offsets, out=host[: len(bases)])
         host[len(bases) :].view(np.int32)[: self._numbers] = float_bits

@@ -32,7 +32,8 @@ class Prepared:
 
     def __init__(self, forms: Sequence[Form | None]) -> None:
         self.forms = forms
-        self.gradient_forms = in_plain_torch(lambda: [form and form.placeholder() for form in forms])
+        shared = in_plain_torch(lambda: {form[:4]: form.placeholder() for form in forms if form})
+        self.gradient_forms = [form and shared[form[:4]] for form in forms]
         self.programs: LruCache[Any] = LruCache(4)
 
 

@@ -1,9 +1,9 @@
 """From a call's pytrees to a flat step, and back."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from itertools import chain, compress, count, repeat
 from operator import is_, is_not
 from typing import Any, NoReturn
@@ -29,7 +29,7 @@ from .binding import Binding, Flat, bind, missing_params
 from .checks import Target
 from .dispatch import backend, backend_for
 from .execute import execute
-from .memory import Overwrite, fallback_reason
+from .memory import fallback_reason
 from .offload import OffloadedStep, room_for_gradients
 
 _AS_CHOSEN = nullcontext()
@@ -81,7 +81,7 @@ def run_flat(
         hyper = resolve_all(given, slots[COUNT])
         live: list[Any] = [x for values in hyper for x in values.values() if type(x) is not float]
         step = _step(binding, hyper, live, gradients, slots, leaves, written)
-        overwrite = _check_memory(binding, step, live, written)
+        rest_of_check = _check_memory(binding, step, gradients, live, written)
         needs_torch = binding.needs_torch or (step.plain and any(map(fallback_reason, live)))
         runs_on = "torch" if needs_torch or not binding.shards else _backend_line(current_backend(), step.plan.device)
     except Exception as error:
@@ -90,9 +90,7 @@ def run_flat(
     if shards := binding.shards:
         with torch.no_grad():
             shards.begin(gradients, step.updates, leaves, step.hyper, written == "grads", runs_on)
-    if overwrite:
-        overwrite.protect(step.updates if written == "params" else step.params or [])
-    _execute(binding, step, gradients, written, needs_torch)
+    _execute(binding, step, gradients, written, needs_torch, rest_of_check)
     if not written:
         _separate(step.updates, unwrap(gradients) if shards else gradients, step.plain)
         _separate(step.state, unwrap(slots) if shards else slots, step.plain, but=FORMAT)
@@ -105,7 +103,14 @@ def run_flat(
         increment_version([x for x in (*changed, *slots) if x is not None])
 
 
-def _execute(binding: Binding, step: Step, gradients: Sequence[Any], written: Target, needs_torch: bool) -> None:
+def _execute(
+    binding: Binding,
+    step: Step,
+    gradients: Sequence[Any],
+    written: Target,
+    needs_torch: bool,
+    before_writing: Callable[[], None] | None,
+) -> None:
     offloaded = binding.host and OffloadedStep(binding.host, step)
     as_given = not step.shards or (step.shards.grads_as_given and not offloaded)
     prepared = binding.prepared if as_given else binding.prepared_for(step.updates)
@@ -116,7 +121,7 @@ def _execute(binding: Binding, step: Step, gradients: Sequence[Any], written: Ta
         forced = use_backend("torch") if needs_torch else _AS_CHOSEN
         room = room_for_gradients(binding.plan) if offloaded else _AS_CHOSEN
         with forced, room, torch.set_grad_enabled(torch.is_grad_enabled() and step.differentiated):
-            execute(step, backend_for(step, prepared.programs))
+            execute(step, backend_for(step, prepared.programs), before_writing)
         if written == "grads":
             _write_over(gradients, step)
         if offloaded:
@@ -166,15 +171,27 @@ def _backend_line(setting: str, device: torch.device) -> str:
     return backend(device)
 
 
-def _check_memory(binding: Binding, step: Step, live: list[Any], written: Target) -> Overwrite | None:
+def _check_memory(
+    binding: Binding, step: Step, gradients: Sequence[Any], live: list[Any], written: Target
+) -> Callable[[], None] | None:
+    """Returns what is left to do before the first write. The host then does it while the device takes the norms."""
+    memory, params = binding.memory, step.params or []
     if not (written and step.plain):
         if not step.differentiated:
-            binding.memory.check_pure(step.updates, step.params or [], step.state, batched=not step.plain)
+            memory.check_pure(step.updates, params, step.state, batched=not step.plain)
         return None
-    overwrite = binding.memory.check_in_place(written, step.updates, step.params or [], step.state)
-    if any(map(overwrite.memory.holds, live)):  # such as a learning rate that is itself trained
-        step.hyper = [{k: x.clone() if isinstance(x, Tensor) else x for k, x in own.items()} for own in step.hyper]
-    return overwrite
+
+    def check(grads: list[Any]) -> None:
+        overwrite = memory.check_in_place(written, grads, params, step.state)
+        if any(map(overwrite.memory.holds, live)):  # such as a learning rate that is itself trained
+            step.hyper = [{k: x.clone() if isinstance(x, Tensor) else x for k, x in own.items()} for own in step.hyper]
+        overwrite.protect(step.updates if written == "params" else params)
+
+    # Other ranks must hear of a refusal before any collective, and offloading replaces the tensors.
+    if not (binding.shards or binding.host or live) and memory.check_for_early_reads(written, step.updates, step.state):
+        return partial(check, list(gradients))
+    check(step.updates)
+    return None
 
 
 def _separate(results: list[Any], arguments: Sequence[Any], plain: bool, but: int | None = None) -> None:

@@ -159,6 +159,8 @@ class StepMemory:
         self._plan, self._grads, self._moving = plan, grads, [plan.leaves[i] for i in moving]
         self._pure: list[Extents] | None = None
         self._in_place: dict[Target, InPlaceCheck] = {}
+        self._gradients: dict[Target, Extents] = {}
+        self._early: Extents | None = None
 
     def check_pure(self, grads: list[Any], params: list[Any], state: list[Any], batched: bool) -> None:
         if batched:
@@ -169,10 +171,19 @@ class StepMemory:
         if located.has_duplicates:
             check_untied([leaf.path for leaf in self._plan.leaves], params)
 
+    def check_for_early_reads(self, target: Target, grads: list[Any], state: list[Any]) -> bool:
+        """Checks only what the plan's early reads touch, if that is enough to launch them. Says whether it is."""
+        if self._early is None or target not in self._in_place:
+            return False
+        self._gradients[target].locate(grads)
+        self._early.locate(state)
+        return True
+
     def check_in_place(self, target: Target, grads: list[Any], params: list[Any], state: list[Any]) -> Overwrite:
         if target not in self._in_place:
             of_grads, of_params, of_state = self._extents(target, params, state)
             written, read = (of_grads, of_params) if target == "grads" else (of_params, of_grads)
+            self._gradients[target], self._early = of_grads, self._early_state(state)
             self._in_place[target] = InPlaceCheck([written, of_state], read)
         try:
             if target == "grads":
@@ -182,6 +193,15 @@ class StepMemory:
             if params:  # tied weights get their own message
                 check_untied([leaf.path for leaf in self._plan.leaves], params)
             raise
+
+    def _early_state(self, state: Sequence[Tensor]) -> Extents | None:
+        """The early reductions' own. None if there are none, or if they read more than that and the gradients."""
+        reads, slots = self._plan.early, self._plan.slots
+        if not (reads and all(read.sums_only_gradients for read in reads)):
+            return None
+        families = (family for read in reads for reduce in read.reductions for family in reduce.families)
+        own = sorted(i for family in families for field in family.slots.values() for i in field)
+        return extents_of({i: (_spell(slots[i].key), state[i]) for i in own})
 
     def _extents(self, target: Target, params: Sequence[Tensor], state: Sequence[Tensor]) -> list[Extents]:
         forms = [(leaf, self._grads[leaf.index]) for leaf in self._plan.active]

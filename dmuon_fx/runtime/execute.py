@@ -1,8 +1,7 @@
 """Takes a step through its plan's phases, on any backend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,17 +9,20 @@ from torch import Tensor
 from ..backends.opaque import call_opaque
 from ..backends.reduce import run_reductions, store_states
 from ..backends.step import Backend, NewState, Step
+from ..cache import put
 from ..modes import can_read
 from ..plan.plan import COUNT, SKIPPED, Pass, Read
 from ..sharding.exchange import run_rounds
 from ..sharding.owners import Alongside, Exchange
 
 
-def execute(step: Step, backend: Backend) -> None:
+def execute(step: Step, backend: Backend, before_writing: Callable[[], None] | None = None) -> None:
     plan = step.plan
     if type(None) in map(type, step.updates):
         _stand_in_for_absent(step)
     states = _read_and_vote(step, backend)
+    if before_writing:
+        before_writing()
     alongside = None
     for phase in backend.phases():
         if isinstance(phase, Alongside):
@@ -90,20 +92,17 @@ def _read_and_vote(step: Step, backend: Backend) -> list[NewState]:
 def _stand_in_for_absent(step: Step) -> None:
     """Gives each missing gradient zeros of its usual form, so that every pattern of them runs the same programs."""
     forms: Sequence[Tensor] = step.gradient_forms  # type: ignore[assignment]
-    absent = [leaf for leaf in step.plan.active if step.updates[leaf.index] is None]
-    alike: dict[tuple[Any, ...], list[int]] = {}
-    for leaf in absent:
-        form = forms[leaf.index]
-        alike.setdefault((leaf.device, form.dtype, form.shape, form.stride()), []).append(leaf.index)
-    sizes: dict[tuple[Any, ...], int] = {}
-    for key, (index, *_) in alike.items():
-        sizes[key[:2]] = max(sizes.get(key[:2], 0), forms[index].untyped_storage().nbytes() // forms[index].itemsize)
-    zeros = {key: torch.zeros(size, device=key[0], dtype=key[1]) for key, size in sizes.items()}
-    targets = step.targets = None if step.targets is None else list(step.targets)
-    for key, indices in alike.items():
-        stand_in = zeros[key[:2]].as_strided(*key[2:])
-        for index in indices:
-            step.updates[index] = stand_in
-            if targets is not None:
-                targets[index] = stand_in
-    step.absent = frozenset(leaf.index for leaf in absent)
+    absent = [leaf.index for leaf in step.plan.active if step.updates[leaf.index] is None]
+    alike = {id(forms[i]): (forms[i], step.plan.leaves[i].device) for i in absent}
+    sizes: dict[tuple[torch.dtype, torch.device], int] = {}
+    for form, device in alike.values():
+        size = form.untyped_storage().nbytes() // form.itemsize
+        sizes[form.dtype, device] = max(sizes.get((form.dtype, device), 0), size)
+    zeros = {(dtype, device): torch.zeros(size, dtype=dtype, device=device) for (dtype, device), size in sizes.items()}
+    views = {key: zeros[x.dtype, device].as_strided(x.shape, x.stride()) for key, (x, device) in alike.items()}
+    stand_ins = [views[id(forms[i])] for i in absent]
+    put(step.updates, absent, stand_ins)
+    if step.targets is not None:
+        put(targets := list(step.targets), absent, stand_ins)
+        step.targets = targets
+    step.absent = frozenset(absent)

@@ -12,7 +12,7 @@ from ...kernels.launch import LAST
 from ...kernels.pointwise.kernel import BLOCK, Pointwise
 from ...kernels.syrk.product import Kernels
 from ...kernels.wire import Outgoing, add_shards
-from ...sharding.buffers import HEADER, Round
+from ...sharding.buffers import HEADER, Owned, Round
 from ...sharding.exchange import ExchangeWorker
 from ...sharding.owners import Exchange
 from ...sharding.rounds import PRODUCT_STREAMS, Rounds
@@ -90,14 +90,17 @@ class ExchangePrograms:
 
     def _programs(self, step: Step, round: Round) -> _Programs:
         owned = [x for x in round.owned if round.scaled and stored_shape(self._all[x.leaf], x)]
-        crowded = len(self.rounds.all) > 1  # by other rounds' products and collectives
-        limit = self.rounds.scratch // (PRODUCT_STREAMS if crowded else 1)
-        compute = (
-            OwnerProgram(self._kernels, [(self._all[x.leaf], x) for x in owned], limit, crowded) if owned else None
-        )
+        compute = self._compute(round, owned) if owned else None
         rest = replace(self._only(round, False), owned=tuple(x for x in round.owned if x not in owned))
         own = self._only(round, True)
         return _Programs(self._pack(step, own), self._advance(step, own), compute, self._unpack(step, own), rest)
+
+    def _compute(self, round: Round, owned: Sequence[Owned]) -> OwnerProgram:
+        """Rounds fill each other's gaps. No round follows the last, so its buckets must fill their own."""
+        crowded, sides = len(self.rounds.all) > 1, {min(x.block.rows, x.block.cols) for x in owned}
+        streams = PRODUCT_STREAMS if not crowded or (round is self.rounds.all[-1] and len(sides) > 1) else 1
+        limit = self.rounds.scratch // (PRODUCT_STREAMS if crowded else 1)
+        return OwnerProgram(self._kernels, [(self._all[x.leaf], x) for x in owned], limit, streams, crowded)
 
     def _only(self, round: Round, on_kernels: bool) -> Round:
         """The same buffers, with only the leaves whose elementwise stages are on the kernels, or only the others."""

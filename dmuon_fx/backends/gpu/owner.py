@@ -14,6 +14,8 @@ from ...sharding.buffers import HEADER, Owned
 from ..eligibility import StoredMatrices
 
 _BUFFER, _GRIDS = range(2)
+# A collective holds about an eighth of the SMs, and each may be one of a pair that a product's cluster needs.
+_SPARE_FOR_COLLECTIVES = 1 / 4
 
 
 def stored_shape(fusion: Fusion, owned: Owned) -> tuple[int, int] | None:
@@ -25,9 +27,15 @@ def stored_shape(fusion: Fusion, owned: Owned) -> tuple[int, int] | None:
 
 
 class OwnerProgram:
-    def __init__(self, kernels: Kernels, matrices: Sequence[tuple[Fusion, Owned]], limit: int, crowded: bool) -> None:
+    def __init__(
+        self, kernels: Kernels, matrices: Sequence[tuple[Fusion, Owned]], limit: int, streams: int, crowded: bool
+    ) -> None:
+        """If `crowded`, other rounds' products and collectives run beside it."""
         self._program, grids = Program(kernels), Grids()
-        add_jobs(self._program, [self._job(fusion, owned, grids) for fusion, owned in matrices], limit, crowded=crowded)
+        jobs = [self._job(fusion, owned, grids) for fusion, owned in matrices]
+        add_jobs(self._program, jobs, limit, most_streams=streams, spare=_SPARE_FOR_COLLECTIVES * crowded)
+        # The reply waits for all of it, so its passes too go ahead of other rounds' packing.
+        self._program.launches[:] = [(stream._replace(urgent=True), x) for stream, x in self._program.launches]
         self._grids, self.scratch = grids.tensor(kernels.device), self._program.scratch
 
     def run(self, buffer: Tensor, arena: Tensor) -> None:

@@ -124,7 +124,7 @@ class _Sample:
             stride = blank.shape.numel() * blank.dtype.itemsize
             blank = self._batch.widen(blank)
         elif role == SKIP_MASK:
-            stride = len(whole.plan.leaves) * whole.plan.may_skip if whole.absent else 1
+            stride = 1
         else:
             pools: Any = {UPDATE: whole.updates, PARAM: whole.params, STATE: whole.state}
             x = pools[role][index]

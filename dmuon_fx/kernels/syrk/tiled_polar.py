@@ -17,7 +17,7 @@ _GRAM_FLUSH = 256
 _FINE_FLUSH = 128  # for the factorisation, and for a short side too small to average errors away
 _DEEPEST_PART = 16384  # beyond this, what a flush leaves in the accumulator is large enough to matter
 # Columns of the factorisation. A column's update has few tiles, so a deeper one would leave most of the GPU idle.
-_PANEL = 2048
+_PANEL = 1024
 # Keeps the inverse factor's lo part out of fp16's subnormals.
 _FACTOR_GAIN = 256.0
 # Few rows cannot average rounding errors away, and small squares cost little, so up to here they are all split.
@@ -132,12 +132,12 @@ class TiledPolar:
         It is left-looking within a panel, and each finished panel updates all that lies to its right at once.
         """
         assert a.low and w.low
-        add = partial(self._add, flush_every=_FINE_FLUSH)
+        add, panel = partial(self._add, flush_every=_FINE_FLUSH), _PANEL if self.side > 2 * _PANEL else self.side
         for j in range(0, self.side, TILE):
             rows, column = range(j, self.side, TILE), factor if j else a
             if j:
-                first = (j - 1) // _PANEL * _PANEL
-                entries = tiles((i, col, first, j) for col in ((j,) if j % _PANEL else rows) for i in rows if i >= col)
+                first = (j - 1) // panel * panel
+                entries = tiles((i, col, first, j) for col in ((j,) if j % panel else rows) for i in rows if i >= col)
                 rest = factor if first else a
                 assert rest.low
                 add(

@@ -68,7 +68,7 @@ class TritonKernels:
         with torch.cuda.device_of(arena):
             self.block_factor(BlockFactor(x, x, x, x, 0, self.probe_size, 1.0))(arena).run()
 
-    def product(self, product: Product, alone: bool = True) -> Launch:
+    def product(self, product: Product, spare: float = 0.0) -> Launch:
         p, pipeline = self._tuned(product)
         work = torch.from_numpy(work_list(p)).to(self.device)
         rows, cols = p.tile_shape

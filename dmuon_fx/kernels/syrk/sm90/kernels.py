@@ -56,12 +56,12 @@ class HopperKernels(TritonKernels):
         _start_compiling(BLOCK_FACTOR)
         super().__init__(device)
 
-    def product(self, product: Product, alone: bool = True) -> Launch:
+    def product(self, product: Product, spare: float = 0.0) -> Launch:
         p = product
         if min(p.a.rows, p.a.cols) <= TILE:
             return super().product(p)
         processors = torch.cuda.get_device_properties(self.device).multi_processor_count
-        table = work_table(p, usable_clusters(p, processors, alone))
+        table = work_table(p, usable_clusters(p, processors, spare))
         clusters, turns, _ = table.shape
         work = torch.from_numpy(table).to(self.device)
         options = _options(p, widest=int(table[..., ClusterTile._fields.index("width")].max()))

@@ -55,10 +55,10 @@ class _Job(NamedTuple):
 _Queue = list[tuple[int, _Job]]
 
 
-def usable_clusters(product: Product, processors: int, alone: bool) -> int:
-    """Large products are bound by power, so an eighth of the SMs is nearly free for another stream's memory passes."""
-    if not alone and product.a.batch * len(product.tiles) >= 4 * processors:
-        processors -= processors // 8
+def usable_clusters(product: Product, processors: int, spare: float) -> int:
+    """Large products are bound by power, so they lose little by leaving this share of the SMs to other streams."""
+    if product.a.batch * len(product.tiles) >= 4 * processors:
+        processors -= int(processors * spare)
     return max(processors // CLUSTER, 1)
 
 
