@@ -30,7 +30,7 @@ from .checks import Target
 from .dispatch import backend, backend_for
 from .execute import execute
 from .memory import fallback_reason
-from .offload import OffloadedStep, room_for_gradients
+from .offload import OffloadedStep
 
 _AS_CHOSEN = nullcontext()
 
@@ -119,8 +119,7 @@ def _execute(
         keep_for_replay(binding.plan, prepared.programs)
     try:
         forced = use_backend("torch") if needs_torch else _AS_CHOSEN
-        room = room_for_gradients(binding.plan) if offloaded else _AS_CHOSEN
-        with forced, room, torch.set_grad_enabled(torch.is_grad_enabled() and step.differentiated):
+        with forced, torch.set_grad_enabled(torch.is_grad_enabled() and step.differentiated):
             execute(step, backend_for(step, prepared.programs), before_writing)
         if written == "grads":
             _write_over(gradients, step)
