@@ -9,13 +9,7 @@ import numpy as np
 import dmuon_fx as fx
 
 DOCS = Path(__file__).parent.parent / "docs"
-CHARTED = (
-    "`step_`",
-    "`step_`, `POLAR_EXPRESS`",
-    "`step_`, without the `syrk` extra",
-    "gram-newton-schulz",
-    "`torch.optim.Muon`",
-)
+CHARTED = ("`step_`", "`step_`, without the `syrk` extra", "gram-newton-schulz", "`torch.optim.Muon`")
 
 
 def schedules() -> plt.Figure:
@@ -32,11 +26,11 @@ def schedules() -> plt.Figure:
 def step_times() -> plt.Figure:
     lines = (DOCS / "performance.md").read_text().splitlines()
     table = takewhile(bool, dropwhile(lambda line: not line.startswith("|"), lines))
-    header, _, *rows = ([cell.strip(" *") for cell in line.strip("|").split("|")] for line in table)
+    header, _, *rows = ([cell.strip(" *†") for cell in line.strip("|").split("|")] for line in table)
     times = {row[0]: np.array(row[1:6], dtype=float) for row in rows if row[0] in CHARTED}
     figure, axes = plt.subplots(figsize=(8, 3.4), layout="constrained")
     for i, name in enumerate(CHARTED):
-        bars = axes.bar(np.arange(5) + 0.17 * (i - 2), times["gram-newton-schulz"] / times[name], 0.16)
+        bars = axes.bar(np.arange(5) + 0.21 * (i - 1.5), times["gram-newton-schulz"] / times[name], 0.2)
         bars.set_label(name.replace("`", ""))
         axes.bar_label(bars, fmt="%.1f", fontsize=7)
     axes.set(ylabel="speed ÷ gram-newton-schulz's", xticks=range(5), xticklabels=header[1:6])
