@@ -66,3 +66,13 @@ def saved_and_loaded(value):
 def twins(tx=None, device="cpu", dtype=torch.float32):
     model = Net().to(device, dtype)
     return [(each, fx.Optimizer(each.named_parameters(), tx or recipe())) for each in (model, copy.deepcopy(model))]
+
+
+def listed_trace():
+    """Its state names no parameter, and part of it is too large to be saved as text."""
+
+    def update(updates, state, params):
+        total = state[0] + sum(update.sum() for update in updates.values())
+        return {path: update * total.mean().cos() for path, update in updates.items()}, [total, state[1] + 1]
+
+    return fx.from_functions(lambda params: [torch.zeros(2000), torch.zeros(())], update)
