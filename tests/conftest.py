@@ -18,7 +18,6 @@ if not torch.cuda.is_available():
 import dmuon_fx as fx
 from dmuon_fx.backends import cpu
 from dmuon_fx.backends.torch.backend import TorchBackend
-from dmuon_fx.settings import current_backend
 
 
 class Target(NamedTuple):
@@ -68,16 +67,25 @@ def target(request):
 
 
 @pytest.fixture
-def by_torch(monkeypatch):
-    """The paths of the leaves of 32 bits or fewer that have fallen back to torch operations, which are only watched."""
-    paths, run_pass = set(), TorchBackend.run_pass
+def watch_torch(monkeypatch):
+    """Takes a function, which then sees the leaves of each pass that torch operations run."""
+    run_pass = TorchBackend.run_pass
 
-    def watched(self, phase):
-        if current_backend() != "torch":
-            paths.update(x.leaf.path for x in phase.fusions if x.leaf.dtype != torch.float64)
-        run_pass(self, phase)
+    def install(watch):
+        def watched(self, phase):
+            watch([x.leaf for x in phase.fusions])
+            run_pass(self, phase)
 
-    monkeypatch.setattr(TorchBackend, "run_pass", watched)
+        monkeypatch.setattr(TorchBackend, "run_pass", watched)
+
+    return install
+
+
+@pytest.fixture
+def by_torch(watch_torch):
+    """The paths of the leaves of 32 bits or fewer that torch operations have stepped."""
+    paths = set()
+    watch_torch(lambda leaves: paths.update(x.path for x in leaves if x.dtype != torch.float64))
     return paths
 
 

@@ -26,10 +26,15 @@ SPECIAL = torch.tensor([0.0, -0.0, 1e-45, -1e-39, 1e-8, 0.5, -1, 2, 65520, -3.4e
 
 
 @pytest.fixture(autouse=True)
-def compiled_only(by_torch):
+def compiled_only(watch_torch):
+    """A pass that is left to torch operations fails the test, unless that backend is forced."""
+
+    def check(leaves):
+        assert fx.backend("cpu").startswith("torch"), [x.path for x in leaves]
+
+    watch_torch(check)
     with fx.use_backend("auto"):
         yield
-    assert not by_torch
 
 
 @contextmanager

@@ -90,7 +90,8 @@ def test_torchs_helper_cannot_carry_another_routing_but_its_state_dict_loads_dir
     opt.load_state_dict(saved("optimizer"))
     state_dict = get_optimizer_state_dict(model, opt, options=options)
     # Some versions of torch miss the key themselves.
-    with pytest.raises((ValueError, KeyError, RuntimeError), match=r"opt\.load_state_dict\(\)|layers\.0\."):
+    messages = r"opt\.load_state_dict\(\)|state\.layers\.0\.|Missing optimizer state for parameter 'layers\.0\."
+    with pytest.raises((ValueError, KeyError, RuntimeError), match=messages):
         set_optimizer_state_dict(model, fresh, state_dict, options=options)
     fresh.load_state_dict(state_dict)
     step_optimizer(model, fresh, [STEPS])

@@ -256,5 +256,5 @@ def test_explain_says_where_the_step_really_runs(target, by_torch, layout):
     tx, param = fx.muon(0.1), LAYOUTS[layout](torch.randn(6, 10, device=target.device))
     said = tx.explain({"w": param})
     tx.step_({"w": torch.randn_like(param)}, tx.init({"w": param}), {"w": param})
-    assert bool(by_torch) == ("apply], on torch operations" in said)
+    assert bool(by_torch) == (target.backend == "torch" or "apply], on torch operations" in said)
     assert ("apply], on kernels" in said) == (target.backend != "torch" and layout != "every other column")
