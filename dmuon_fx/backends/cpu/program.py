@@ -33,7 +33,7 @@ class CpuProgram(Program):
         self._apart = array("q")
 
     def add_elementwise(self, kernels: Iterable[Pointwise], apart: int = 0, fresh: bool = False) -> None:
-        """Rows with the same statements become one pass. They are `fresh` if they write nothing that they read."""
+        """Kernels with the same statements become one pass. They are `fresh` if they write nothing that they read."""
         alike: dict[tuple[str, ...], list[Sequence[Address]]] = {}
         for kernel in kernels:
             alike.setdefault(tuple(kernel.statements()), []).append(kernel.entries[1:])

@@ -1,4 +1,4 @@
-"""What generated kernels call to move fp16 shards of matrices into and out of a buffer. See `shards`."""
+"""What generated kernels call to move fp16 shards of matrices into and out of a buffer. See `kernels/wire.py`."""
 
 import triton
 import triton.language as tl
