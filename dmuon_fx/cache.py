@@ -4,6 +4,7 @@ from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
+from operator import is_
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -74,6 +75,11 @@ def addresses_of(tensors: Sequence[Any], used: Selection) -> bytes:
         if packed := tensors.packed.get(used):
             return packed
     return array("q", list(map(Tensor.data_ptr, used.take(tensors)))).tobytes()
+
+
+def are_same(first: Sequence[object], second: Sequence[object]) -> bool:
+    """Whether they hold the very same objects."""
+    return len(first) == len(second) and all(map(is_, first, second))
 
 
 def put(target: list[Any], positions: Iterable[int], values: Iterable[Any]) -> None:

@@ -88,6 +88,17 @@ def _is_tracked(x: Tensor) -> bool:
     return (x.requires_grad and torch.is_grad_enabled()) or torch._unpack_dual(x, level=0)[1] is not None
 
 
+def rounds_float32(device: str) -> bool:
+    """Whether a global setting lets float32 products run in TF32 or bfloat16."""
+    if device not in ("cpu", "cuda"):
+        return False
+    backend = torch.backends.mkldnn if device == "cpu" else torch.backends.cuda
+    try:
+        return backend.matmul.fp32_precision in ("tf32", "bf16")
+    except AttributeError:  # torch 2.8 has one setting for all devices
+        return torch.get_float32_matmul_precision() != "highest"
+
+
 def constant(x: Tensor) -> Tensor:
     """A tensor that a plan holds, in a form that a trace accepts too."""
     return torch.ops.aten.lift_fresh_copy(x) if is_traced() else x

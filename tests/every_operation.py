@@ -14,6 +14,7 @@ def every_operation(update, state, leaf):
         *((size * 1e-5).log1p() * 1e5, x.floor(), x.ceil(), x.sin(), x.cos(), x.erf(), x.sigmoid(), x.tanh()),
         *(x.sign(), x.sgn(), x.relu(), x.maximum(y), x.minimum(y), x.clamp(-1, 0.5), x.clamp_min(0), x.clamp_max(0)),
         *(torch.where(mask, x, 2.0), x.masked_fill(x == y, 4), mask * y, x.half().float(), x.clone(), x.detach()),
+        *(x.hardshrink(), x.hardshrink(0.1)),
         *(
             torch.zeros_like(x),
             torch.ones_like(x),

@@ -32,6 +32,10 @@ class Dtypes(TorchDispatchMode):
         return result
 
 
+def on_tensor_cores(x, schedule):
+    return next(orthogonalize_on_tensor_cores([x.shape], [x], schedule, x.device))
+
+
 def spiked(rows, cols):
     signs = torch.randn(rows, 3).sign() @ torch.randn(3, cols).sign()
     one_large_row = torch.randn(rows, cols) * torch.where(torch.arange(rows) == 0, 1.0, 1e-3)[:, None]
@@ -45,7 +49,7 @@ def test_random_and_spiked_matrices_stay_within_the_kernels_tolerance(device, sc
     shape = (720, SHORTEST_SIDE) if tall else (SHORTEST_SIDE, 720)
     x = torch.cat([torch.randn(1, *shape) * 1e25, spiked(*shape) * 1e-25])
     with Dtypes() as dtypes:
-        results = orthogonalize_on_tensor_cores(x.to(device), schedule).cpu()
+        results = on_tensor_cores(x.to(device), schedule).cpu()
     assert torch.float16 in dtypes.seen and torch.float64 not in dtypes.seen
     for result, expected, limit in zip(results, oracle.polar(x, schedule), (0.01, 0.02, 0.02, 0.1), strict=True):
         assert oracle.error(result, expected) < limit
@@ -55,7 +59,7 @@ def test_random_and_spiked_matrices_stay_within_the_kernels_tolerance(device, sc
 def test_a_zero_matrix_stays_zero_and_a_nonfinite_one_leaves_its_batch_alone(device):
     x = torch.randn(4, 40, 50, device=device)
     x[1], x[2, 3, 4], x[3, 5, 6] = 0, torch.inf, torch.nan
-    result = orthogonalize_on_tensor_cores(x, fx.HALLEY)
+    result = on_tensor_cores(x, fx.HALLEY)
     assert oracle.error(result[0], oracle.polar(x[0], fx.HALLEY)) < 0.02
     assert not result[1].any() and result[2:].isnan().all()
 

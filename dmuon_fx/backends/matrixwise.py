@@ -9,15 +9,13 @@ from ..plan.matrices import Block
 from ..plan.plan import Fusion, MatrixwiseUse
 from .step import Step, cast
 
-_MOST_PADDED = 1 << 27  # elements; copying more takes longer than the wait that it saves
-
 
 def use_of(fusion: Fusion) -> MatrixwiseUse:
     assert fusion.matrix
     return fusion.matrix
 
 
-def _most_elements(fusion: Fusion, blocks: Sequence[Block], limit: int) -> int:
+def most_elements(fusion: Fusion, blocks: Sequence[Block], limit: int) -> int:
     """How many elements a batch of such blocks may have, by about how many copies the function keeps alive."""
     copies = 10.0
     if use_of(fusion).stage.schedule and fusion.leaf.device.type != "cpu" and fusion.leaf.dtype != torch.float64:
@@ -34,27 +32,8 @@ def stackable(fusions: Sequence[Fusion], limit: int) -> Iterator[list[Fusion]]:
         alike.setdefault((x.matrix.position, x.matrix.blocks, x.leaf.work_dtype, x.leaf.device), []).append(x)
     for group in alike.values():
         first = group[0]
-        size = max(1, _most_elements(first, use_of(first).blocks, limit) // first.leaf.local_shape.numel())
+        size = max(1, most_elements(first, use_of(first).blocks, limit) // first.leaf.local_shape.numel())
         yield from (group[i : i + size] for i in range(0, len(group), size))
-
-
-def same_short_sides(fusions: Sequence[Fusion], limit: int) -> list[list[Fusion]]:
-    """On a GPU, the groups worth padding into one batch: each batch waits milliseconds for its Cholesky factors."""
-    alike: dict[tuple[object, ...], list[Fusion]] = {}
-    for x in fusions:
-        if x.matrix and x.matrix.stage.schedule and len(x.matrix.blocks) == 1 and x.leaf.device.type == "cuda":
-            short = min(x.matrix.blocks[0].rows, x.matrix.blocks[0].cols)
-            alike.setdefault((x.matrix.position, short, x.leaf.work_dtype, x.leaf.device), []).append(x)
-
-    def pays(group: list[Fusion]) -> bool:
-        blocks = [use_of(x).blocks[0] for x in group]
-        largest = max(blocks, key=lambda block: block.rows * block.cols)
-        padded = sum(block.count for block in blocks) * largest.rows * largest.cols
-        several_shapes = len({(block.rows, block.cols) for block in blocks}) > 1
-        room = _most_elements(group[0], [largest], limit) * 2 // 3  # padding keeps two more copies
-        return several_shapes and padded <= min(_MOST_PADDED, room)
-
-    return list(filter(pays, alike.values()))
 
 
 def batches_of(blocks: Sequence[tuple[Fusion, Block]], limit: int) -> Iterator[list[int]]:
@@ -66,7 +45,7 @@ def batches_of(blocks: Sequence[tuple[Fusion, Block]], limit: int) -> Iterator[l
         alike.setdefault(kind, []).append(i)
     for places in alike.values():
         fusion, like = blocks[places[0]]
-        size = max(1, _most_elements(fusion, [like], limit) // (like.count * like.rows * like.cols))
+        size = max(1, most_elements(fusion, [like], limit) // (like.count * like.rows * like.cols))
         yield from (places[i : i + size] for i in range(0, len(places), size))
 
 

@@ -20,7 +20,7 @@ def run_reductions(step: Step, read: Read, sums: Tensor | None) -> list[NewState
         sums = torch.zeros(read.shape, dtype=sums_dtype(step.plan.device), device=step.plan.device)
     if read.over_leaves:
         sums = sums.masked_fill(step.missing, 0) if step.absent else sums
-        sums = step.shards.total(sums) if step.shards and step.plan.groups else sums
+        sums = step.shards.total_(sums) if step.shards and step.plan.groups else sums
     states: list[NewState] = []
     by_term = sums.unbind()
     for reduce in read.reductions:

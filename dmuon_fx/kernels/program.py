@@ -134,7 +134,7 @@ class Program:
         The caller may bring the arena: a whole allocation of at least `scratch` bytes.
         """
         device, recipe = self.kernels.device, self._recipe
-        with self._running, torch.cuda.device(self._device_index):
+        with self._running, torch.cuda._DeviceGuard(self._device_index):
             name = queue_of(device)
             queue = self._queue = self._queues.get(name) or self._new_queue(name)
             arena = self._arena_for(queue, arena)

@@ -21,6 +21,7 @@ class LineSums:
     def __init__(self, program: Program, shape: tuple[int, ...], reserve: Callable[[int], int] | None = None) -> None:
         self._program, self._shape, self._reserve = program, shape, reserve or program.reserve
         self._parts: list[tuple[np.ndarray, Address, int]] = []
+        self._strides = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
         self._index: Tensor | None = None
         self._lines, self._shared = slice(0), False
         self.finished = False
@@ -48,7 +49,8 @@ class LineSums:
         return Address(ARENA, 8 * first), entries
 
     def result(self, arena: Tensor) -> Tensor:
-        sums = arena.view(torch.float64)[self._lines]
-        if self._index is not None:
-            sums = sums.new_zeros(math.prod(self._shape)).index_put_((self._index,), sums, accumulate=self._shared)
-        return sums.view(self._shape)
+        sums = arena.view(torch.float64)
+        if self._index is None:
+            return sums.as_strided(self._shape, self._strides, self._lines.start)
+        result = sums.new_zeros(math.prod(self._shape))
+        return result.index_put_((self._index,), sums[self._lines], accumulate=self._shared).view(self._shape)

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..cache import are_same
 from ..plan.state import State
 from ..plan.tree import flatten
 from ..runtime import call
-from ..runtime.binding import Binding, Flat, find_binding
+from ..runtime.binding import Binding, FlatCall
 from ..runtime.transform import Transform
 from ..sharding.dtensor import any_dtensor, spec_of, unwrap
 from ..sharding.shards import share_failure
@@ -23,9 +24,6 @@ from .groups import Group, named_params, paths_of
 
 _traits = attrgetter("__class__", "shape", "dtype", "device", "requires_grad")
 _grad, _requires_grad = attrgetter("grad"), attrgetter("requires_grad")
-
-Trees = tuple[Flat, Flat, Flat]
-"""The gradients, the state and the parameters."""
 
 
 class Store:
@@ -71,31 +69,31 @@ class Store:
     def step_(self, groups: Sequence[Group]) -> None:
         with torch.no_grad():
             try:
-                layout, trees, binding = self._as_in_last_step(groups) or self._checked(groups)
+                layout, flat = self._as_in_last_step(groups) or self._checked(groups)
                 hyper = layout.chain.hyper(groups)
             except Exception as error:  # other ranks would wait for this one
                 share_failure(self.tx.nodes, [param for group in groups for param in group["params"]], error)
                 raise
             self.used, self._exposed = True, False
-            call.run_flat(layout.chain.tx.nodes, hyper, *trees, "params", binding)
+            call.run_flat(flat, hyper, "params")
 
-    def _as_in_last_step(self, groups: Sequence[Group]) -> tuple["Layout", Trees, Binding] | None:
+    def _as_in_last_step(self, groups: Sequence[Group]) -> tuple["Layout", FlatCall] | None:
         """Finding the same binding again shows that the parameters are as they were, so they are checked only once."""
         layout = self._layout
         if self._exposed or not (layout and layout.has_members(groups) and (state := layout.gather(self.by_param))):
             return None
-        binding = find_binding(layout.chain.tx.nodes, *(trees := layout.trees(state)))
+        binding = (flat := layout.call(state)).earlier_binding()
         if not binding or not (binding is layout.binding or layout.fits(groups)):
             return None
         layout.binding = binding
-        return layout, trees, binding
+        return layout, flat
 
-    def _checked(self, groups: Sequence[Group]) -> tuple["Layout", Trees, None]:
+    def _checked(self, groups: Sequence[Group]) -> tuple["Layout", FlatCall]:
         layout, state = self.gather(groups)
         if self._exposed and not layout.is_as_made(state):  # as when Lightning moves every entry to the device
             layout = self._lay_out(groups)
             state = layout.tensors()
-        return layout, layout.trees(state), None
+        return layout, layout.call(state)
 
     def nested(self, groups: Sequence[Group]) -> State:
         layout, state = self.gather(groups)
@@ -201,8 +199,7 @@ class Layout:
         if len(groups) != len(self._members):
             return False
         for group, (params, names) in zip(groups, self._members, strict=True):
-            now = group["params"]
-            if len(now) != len(params) or not all(map(is_, now, params)) or group.get("param_names") != names:
+            if not are_same(group["params"], params) or group.get("param_names") != names:
                 return False
         return not any(map(_requires_grad, self._idle)) and all(map(is_, map(_grad, self._idle), repeat(None)))
 
@@ -210,8 +207,9 @@ class Layout:
         """Whether the parameters are as they were."""
         return self.has_members(groups) and _read(_traits, self._params) == self._traits
 
-    def trees(self, state: list[Tensor]) -> Trees:
-        return (_read(_grad, self._in_tree_order), self.tree), (state, self.state_tree), (self.leaves, self.tree)
+    def call(self, state: list[Tensor]) -> FlatCall:
+        grads = _read(_grad, self._in_tree_order), self.tree
+        return FlatCall(self.chain.tx.nodes, grads, (state, self.state_tree), (self.leaves, self.tree))
 
     def tensors(self) -> list[Tensor]:
         return list(map(getitem, self.holders, self._fields))

@@ -273,6 +273,13 @@ class Plan:
         """By position, the reads whose terms ride on passes."""
         return {read.reductions[0].position: read for read in self.reads if read.rides}
 
+    @cached_property
+    def logs(self) -> frozenset[int]:
+        """The slots of reductions that only record something for each leaf. No kernel is given their addresses."""
+        stages = ((x, x.stage) for read in self.reads if read.over_leaves for x in read.reductions)
+        families = (x.families[0] for x, stage in stages if stage.segments is None and not stage.coefficients)
+        return frozenset(slot for family in families for slots in family.slots.values() for slot in slots)
+
     @property
     def fusions(self) -> list[Fusion]:
         phases = (phase for phase in (*self.early, *self.phases) if not isinstance(phase, Call))

@@ -22,7 +22,7 @@ from ..sharding.shards import Shards, shards_for
 from .checks import StepMemory, check_placements, check_untied, describe, locate_slots, match
 from .offload import HostTensors
 from .plans import StateShapes, plan_for_step, plans_of
-from .signature import Form, GradientSignature, Signature, form_of
+from .signature import Form, GradientSignature, Signature, StateSignature, form_of
 
 Flat = tuple[list[Any], optree.PyTreeSpec]
 
@@ -76,24 +76,36 @@ class Binding:
 _bindings: LruCache[Binding] = LruCache(32)
 
 
-def _key(nodes: tuple[Node, ...], grads: Flat, state: Flat, params: Flat | None) -> tuple[Any, ...]:
-    others = [state, params] if params else [state]
-    return nodes, [grads[1], *[spec for _, spec in others]], [Signature(x) for x, _ in others], Signature(grads[0])
+class FlatCall:
+    """One call's flat trees."""
 
+    def __init__(self, nodes: tuple[Node, ...], grads: Flat, state: Flat, params: Flat | None) -> None:
+        self.nodes, self.grads, self.state, self.params = nodes, grads, state, params
+        self._signatures = Signature(state[0]), params and Signature(params[0]), Signature(grads[0])
+        self._key = nodes, (grads[1], state[1], params and params[1]), *self._signatures
+        self._binding: Binding | None = None
 
-def find_binding(nodes: tuple[Node, ...], grads: Flat, state: Flat, params: Flat | None) -> Binding | None:
-    """That of an earlier call of this kind."""
-    return _bindings.find(_key(nodes, grads, state, params))
+    def earlier_binding(self) -> Binding | None:
+        """That of an earlier call of this kind."""
+        self._binding = self._binding or _bindings.find(self._key)
+        return self._binding
 
+    def bind(self) -> Binding:
+        if binding := self.earlier_binding():
+            return binding
+        # A call that differed only in its gradients knows the forms of those that are None now.
+        earlier = next((key[-1].forms for key, _ in _bindings.entries if key[:-1] == self._key[:-1]), None)
+        binding, cached_plan, gradients = _bind(self.nodes, self.grads, self.state, self.params, earlier)
+        logs = [binding.slots.positions[i] for i in binding.plan.logs]
+        state = StateSignature(self.state[0], logs) if logs else Signature(self.state[0]).seal()
+        params = self.params and Signature(self.params[0]).seal(are_params=True)
+        return _bindings.add((cached_plan, self._key[1], state, params, gradients), binding)
 
-def bind(nodes: tuple[Node, ...], grads: Flat, state: Flat, params: Flat | None) -> Binding:
-    if binding := _bindings.find(own := _key(nodes, grads, state, params)):
-        return binding
-    _, specs, signatures, _ = own
-    # A call that differed only in its gradients knows the forms of those that are None now.
-    earlier = next((key[3].forms for key, _ in _bindings.entries if key[:3] == own[:3]), None)
-    binding, cached_plan, gradients = _bind(nodes, grads, state, params, earlier)
-    return _bindings.add((cached_plan, specs, [x.seal() for x in signatures], gradients), binding)
+    def local(self, binding: Binding) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any] | None]:
+        """The shards of the gradients, the state and the parameters, in the plan's order."""
+        state, params, grads = self._signatures
+        shards = None if params is None else binding.params.take(params.local)
+        return binding.grads.take(grads.local), binding.slots.take(state.local), shards
 
 
 def _bind(
@@ -147,7 +159,7 @@ def _bind(
         needs_torch=any(x and x.fallback_reason for x in (*by_leaf, *map(form_of, used))),
         shards=shards,
         host=host if (host := HostTensors(plan, slots)).devices else None,
-        may_require_grad=any(x is not None and x.requires_grad for x in (*forms, *state[0])),
+        may_require_grad=bool(shards) or any(x is not None and x.requires_grad for x in (*forms, *state[0])),
     )
     return binding, cached, GradientSignature(grads[0], forms, required)
 

@@ -25,7 +25,7 @@ from ..settings import current_backend, use_backend
 from ..sharding.dtensor import unwrap, wrap
 from ..sharding.fill import fill_
 from ..sharding.shards import share_failure
-from .binding import Binding, Flat, bind, missing_params
+from .binding import Binding, Flat, FlatCall, missing_params
 from .checks import Target
 from .dispatch import backend, backend_for
 from .execute import execute
@@ -39,7 +39,7 @@ def update(
     nodes: tuple[Node, ...], stages: Sequence[Stage], grads: PyTree, state: State, params: PyTree
 ) -> tuple[PyTree, Any]:
     flat_grads, flat_state = flatten(grads), flatten(state)
-    run_flat(nodes, hyper_of(stages), flat_grads, flat_state, _flatten_if_given(params), None)
+    run_flat(FlatCall(nodes, flat_grads, flat_state, _flatten_if_given(params)), hyper_of(stages), None)
     return flat_grads[1].unflatten(flat_grads[0]), flat_state[1].unflatten(flat_state[0])
 
 
@@ -47,7 +47,7 @@ def in_place(
     nodes: tuple[Node, ...], stages: Sequence[Stage], grads: PyTree, state: State, params: PyTree, written: Target
 ) -> None:
     with torch.no_grad():
-        run_flat(nodes, hyper_of(stages), flatten(grads), flatten(state), _flatten_if_given(params), written)
+        run_flat(FlatCall(nodes, flatten(grads), flatten(state), _flatten_if_given(params)), hyper_of(stages), written)
 
 
 def _flatten_if_given(params: PyTree) -> Flat | None:
@@ -58,34 +58,24 @@ def hyper_of(stages: Sequence[Stage]) -> ByStage:
     return [stage.hyper for stage in stages]
 
 
-def run_flat(
-    nodes: tuple[Node, ...],
-    given: ByStage,
-    grads: Flat,
-    state: Flat,
-    params: Flat | None,
-    written: Target,
-    binding: Binding | None = None,
-) -> None:
-    """`given` stands for the nodes' hyperparameters. A pure step leaves its results in `grads` and `state`.
-
-    `binding` is what `find_binding` has just returned for these arguments.
-    """
+def run_flat(call: FlatCall, given: ByStage, written: Target) -> None:
+    """`given` stands for the nodes' hyperparameters. A pure step leaves its results in the gradients and the state."""
     if not written and torch.is_inference_mode_enabled():
         with outside_inference_mode():
-            return run_flat(nodes, given, grads, state, params, written)
+            return run_flat(call, given, written)
+    grads, state, params = call.grads, call.state, call.params
     try:  # every check is made here, so that other ranks can be told of a refusal
-        binding = binding or bind(nodes, grads, state, params)
+        binding = call.bind()
         gradients, slots = binding.grads.take(grads[0]), binding.slots.take(state[0])
         leaves = None if params is None else binding.params.take(params[0])
         hyper = resolve_all(given, slots[COUNT])
         live: list[Any] = [x for values in hyper for x in values.values() if type(x) is not float]
-        step = _step(binding, hyper, live, gradients, slots, leaves, written)
+        step = _step(call, binding, hyper, live, gradients, slots, leaves, written)
         rest_of_check = _check_memory(binding, step, gradients, live, written)
         needs_torch = binding.needs_torch or (step.plain and any(map(fallback_reason, live)))
         runs_on = "torch" if needs_torch or not binding.shards else _backend_line(current_backend(), step.plan.device)
     except Exception as error:
-        share_failure(nodes, (params or grads)[0], error)
+        share_failure(call.nodes, (params or grads)[0], error)
         raise
     if shards := binding.shards:
         with torch.no_grad():
@@ -134,6 +124,7 @@ def _execute(
 
 
 def _step(
+    call: FlatCall,
     binding: Binding,
     hyper: list[dict[str, Scalar]],
     live: list[Any],
@@ -156,7 +147,7 @@ def _step(
     if written == "grads" and not plain:
         raise RuntimeError("update_ cannot be differentiated or batched. Under torch.func, call tx.update.")
     if shards:
-        grads, state, params = unwrap(grads), unwrap(state), params and unwrap(params)
+        grads, state, params = call.local(binding)
     leaves = None if params is None else AddressedList(params)
     updates, slots = AddressedList(grads), AddressedList(state)
     step = Step(binding.plan, bool(written), plain, differentiated, updates, leaves, slots, hyper)

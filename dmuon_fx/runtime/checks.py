@@ -1,6 +1,6 @@
 """Refuses trees and states that do not fit each other or the plan, before anything is written."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import optree
@@ -13,7 +13,16 @@ from ..plan.plan import Call, Plan
 from ..plan.state import FORMAT_KEY
 from ..plan.tree import DTYPES, Leaf
 from ..sharding.dtensor import layout_of, on_same_mesh, placed_alike, spec_of, spell
-from .memory import Extents, InPlaceCheck, Overwrite, check_writable, fallback_reason, has_address, unbatched
+from .memory import (
+    Extents,
+    InPlaceCheck,
+    LogExtents,
+    Overwrite,
+    check_writable,
+    fallback_reason,
+    has_address,
+    unbatched,
+)
 from .offload import host_slots
 from .signature import Form
 
@@ -159,7 +168,6 @@ class StepMemory:
         self._plan, self._grads, self._moving = plan, grads, [plan.leaves[i] for i in moving]
         self._pure: list[Extents] | None = None
         self._in_place: dict[Target, InPlaceCheck] = {}
-        self._gradients: dict[Target, Extents] = {}
         self._early: Extents | None = None
 
     def check_pure(self, grads: list[Any], params: list[Any], state: list[Any], batched: bool) -> None:
@@ -173,9 +181,9 @@ class StepMemory:
 
     def check_for_early_reads(self, target: Target, grads: list[Any], state: list[Any]) -> bool:
         """Checks only what the plan's early reads touch, if that is enough to launch them. Says whether it is."""
-        if self._early is None or target not in self._in_place:
+        if self._early is None or not (check := self._in_place.get(target)):
             return False
-        self._gradients[target].locate(grads)
+        (check.written[0] if target == "grads" else check.read).locate(grads)
         self._early.locate(state)
         return True
 
@@ -183,12 +191,15 @@ class StepMemory:
         if target not in self._in_place:
             of_grads, of_params, of_state = self._extents(target, params, state)
             written, read = (of_grads, of_params) if target == "grads" else (of_params, of_grads)
-            self._gradients[target], self._early = of_grads, self._early_state(state)
-            self._in_place[target] = InPlaceCheck([written, of_state], read)
+            of_logs = extents_of(self._slots(self._plan.logs, state), LogExtents)
+            self._early, self._in_place[target] = (
+                self._early_state(state),
+                InPlaceCheck([written, of_state, of_logs], read),
+            )
         try:
             if target == "grads":
-                return self._in_place[target]((grads, state), params)
-            return self._in_place[target]((params, state), grads)
+                return self._in_place[target]((grads, state, state), params)
+            return self._in_place[target]((params, state, state), grads)
         except ValueError:
             if params:  # tied weights get their own message
                 check_untied([leaf.path for leaf in self._plan.leaves], params)
@@ -196,24 +207,28 @@ class StepMemory:
 
     def _early_state(self, state: Sequence[Tensor]) -> Extents | None:
         """The early reductions' own. None if there are none, or if they read more than that and the gradients."""
-        reads, slots = self._plan.early, self._plan.slots
+        reads = self._plan.early
         if not (reads and all(read.sums_only_gradients for read in reads)):
             return None
         families = (family for read in reads for reduce in read.reductions for family in reduce.families)
-        own = sorted(i for family in families for field in family.slots.values() for i in field)
-        return extents_of({i: (_spell(slots[i].key), state[i]) for i in own})
+        own = {i for family in families for field in family.slots.values() for i in field}
+        return extents_of(self._slots(own - self._plan.logs, state))
+
+    def _slots(self, slots: Iterable[int], state: Sequence[Tensor]) -> dict[int, tuple[str, Tensor]]:
+        return {i: (_spell(self._plan.slots[i].key), state[i]) for i in sorted(slots)}
 
     def _extents(self, target: Target, params: Sequence[Tensor], state: Sequence[Tensor]) -> list[Extents]:
         forms = [(leaf, self._grads[leaf.index]) for leaf in self._plan.active]
         grads = {leaf.index: (f"grads leaf {leaf.path!r}", form.placeholder()) for leaf, form in forms if form}
         moving = {x.index: (f"params leaf {x.path!r}", params[x.index]) for x in self._moving} if params else {}
-        slots = {i: (_spell(slot.key), x) for i, (slot, x) in enumerate(zip(self._plan.slots, state, strict=True))}
+        slots = self._slots(range(len(state)), state)
         if target:
             for name, x in (*(grads if target == "grads" else moving).values(), *slots.values()):
                 check_writable(name, x)
+            slots = {i: x for i, x in slots.items() if i not in self._plan.logs}
         addressed = {leaf.index: grads[leaf.index] for leaf, form in forms if form and form.has_address}
         return [Extents(addressed), extents_of(moving), extents_of(slots)]
 
 
-def extents_of(named: Mapping[int, tuple[str, Tensor]]) -> Extents:
-    return Extents({i: (name, x) for i, (name, x) in named.items() if has_address(x)})
+def extents_of(named: Mapping[int, tuple[str, Tensor]], kind: type[Extents] = Extents) -> Extents:
+    return kind({i: (name, x) for i, (name, x) in named.items() if has_address(x)})

@@ -39,7 +39,7 @@ def backend_for(step: Step, programs: LruCache[Any]) -> Backend:
 def _backend_on(step: Step, programs: LruCache[Any], device: torch.device) -> Backend:
     kernels = kernels_for(device)
     if not ((kernels or uses_llvm(device)) and (step.plain or _is_batched(step))):
-        return TorchBackend(step)
+        return TorchBackend(step, has_kernels=kernels is not None)
     if kernels is None:
         return _cpu_backend()(step, programs)
     if step.plain:

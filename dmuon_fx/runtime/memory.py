@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch._C._functorch import get_unwrapped, is_batchedtensor
 
-from ..cache import AddressedList
+from ..cache import AddressedList, are_same
 from ..selection import Selection
 
 ADDRESSED_DEVICES = ("cpu", "cuda")  # on others, a pointer is only a handle
@@ -98,6 +98,18 @@ class Extents:
         return last
 
 
+class LogExtents(Extents):
+    """Of scalars that only torch operations write. They are located again only when one has been replaced."""
+
+    _tensors: Sequence[Any] = ()
+
+    def locate(self, values: Sequence[Any], address_of: Callable[[Tensor], int] = Tensor.data_ptr) -> "Located":
+        if not are_same(tensors := self.selection.take(values), self._tensors):
+            super().locate(list(values), address_of)
+            self._tensors = tensors
+        return self._last
+
+
 class Located:
     """Where the tensors of an `Extents` lie."""
 
@@ -176,16 +188,16 @@ class InPlaceCheck:
     """For a call that writes into some lists of tensors while it reads another."""
 
     def __init__(self, written: Sequence[Extents], read: Extents) -> None:
-        self._extents, self._read = written, read
+        self.written, self.read = written, read
         self._last: Overwrite | None = None
 
     def __call__(self, written: Sequence[Sequence[Any]], read: Sequence[Any]) -> "Overwrite":
-        parts, source = list(map(Extents.locate, self._extents, written)), self._read.locate(read)
+        parts, source = [x.locate(y) for x, y in zip(self.written, written, strict=True)], self.read.locate(read)
         last = self._last
         memory = last.memory if last and last.memory.parts == parts else Written(parts, written)
         if not (last and last.memory is memory and last.source is source):
             starts = np.array(source.addresses, dtype=np.int64)
-            reached = [self._read.selection.positions[i] for i in memory.reaches(starts, self._read.spans).tolist()]
+            reached = [self.read.selection.positions[i] for i in memory.reaches(starts, self.read.spans).tolist()]
             last = self._last = Overwrite(memory, source, reached)
         return last
 

@@ -3,13 +3,12 @@
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from operator import is_
 from typing import TypeAlias
 
 import optree
 import torch
 
-from ..cache import LruCache
+from ..cache import LruCache, are_same
 from ..modes import in_plain_torch
 from ..plan.labels import Routing
 from ..plan.plan import Plan
@@ -59,7 +58,7 @@ class CachedPlan:
             return False
         # An object has one plain weak reference, so this tells in a microsecond that they are the last call's nodes.
         refs = list(map(weakref.ref, nodes))
-        if len(refs) != len(self._last_nodes) or not all(map(is_, refs, self._last_nodes)):
+        if not are_same(refs, self._last_nodes):
             if self.nodes != nodes:
                 return False
             self._last_nodes = refs

@@ -1,6 +1,6 @@
 """Tells whether a call's leaves are like an earlier call's, in as little host time as possible."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from itertools import compress, repeat
 from operator import is_, is_not
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
+from ..cache import are_same
 from ..modes import in_plain_torch, is_transformed
 from ..selection import Selection
 from ..sharding import dtensor
@@ -60,12 +61,20 @@ class Signature:
 
     def __init__(self, values: Sequence[Any]) -> None:
         self.values = values
+        self._local: list[Any] | None = None
 
-    def seal(self) -> "Signature":
+    @property
+    def local(self) -> list[Any]:
+        """The values, with each DTensor's shard in its place."""
+        if self._local is None:
+            self._local = dtensor.unwrap(self.values)
+        return self._local
+
+    def seal(self, are_params: bool = False) -> "Signature":
         """Lets go of the tensors, which must be strided."""
         given, self.values = self.values, ()
-        self._length, self._transformed = len(given), is_transformed()
-        self._placed = _placements(given) if dtensor.any_dtensor(given) else None
+        self._length, self._transformed, self._are_params = len(given), is_transformed(), are_params
+        self._placed = self._placements(given) if dtensor.any_dtensor(given) else None
         values = dtensor.unwrap(given) if self._placed else given
         tensors = [x for x in values if x is not None]
         self._guards: TensorGuards | None = None
@@ -81,23 +90,46 @@ class Signature:
     def __eq__(self, new: Any) -> bool:
         if not isinstance(new, Signature) or len(values := new.values) != self._length:
             return False
-        if self._transformed != is_transformed() or (self._placed and self._placed != _placements(values)):
+        if self._transformed != is_transformed() or (self._placed and self._placed != self._placements(values)):
             return False
         if self._guards is None:
             return self._forms == list(map(_describe, values))
         if self._placed:
-            values = dtensor.unwrap(values)
+            values = new.local
         if self._gaps.positions:
             if not all(map(is_, self._gaps.take(values), repeat(None))):
                 return False
             values = self._tensors.take(values)
         return self._guards.check(*values)
 
+    def _placements(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """What a DTensor knows and its shard does not. A mesh outlives its process group."""
+        with torch._C.DisableTorchFunctionSubclass():  # looking for an override takes longer than the attribute
+            trains = self._are_params and list(map(getattr, values, repeat("requires_grad"), repeat(None)))
+        return world(), dtensor.specs_of(values), trains
 
-def _placements(values: Sequence[Any]) -> tuple[Any, ...]:
-    """What a DTensor knows and its shard does not. A mesh outlives its process group."""
-    with torch._C.DisableTorchFunctionSubclass():  # looking for an override takes longer than the attribute
-        return world(), dtensor.specs_of(values), list(map(getattr, values, repeat("requires_grad"), repeat(None)))
+
+class StateSignature:
+    """For a state with logs by leaf, which can be most of its tensors. Only torch operations touch those, so they
+    are not looked at while they stay the same objects."""
+
+    def __init__(self, values: Sequence[Any], logs: Collection[int]) -> None:
+        self._length, self._logs = len(values), Selection(sorted(logs))
+        self._others = Selection(sorted(set(range(len(values))).difference(logs)))
+        self._of_logs, self._of_others = (Signature(x.take(values)).seal() for x in (self._logs, self._others))
+        self._may_keep = not (is_transformed() or any(x.requires_grad for x in self._logs.take(values)))
+        self._last: Sequence[Any] = ()
+
+    def __eq__(self, new: Any) -> bool:
+        if not isinstance(new, Signature) or len(new.values) != self._length:
+            return False
+        if self._of_others != Signature(self._others.take(new.values)):
+            return False
+        if are_same(logs := self._logs.take(new.values), self._last):
+            return True
+        if (fits := self._of_logs == Signature(logs)) and self._may_keep:
+            self._last = logs
+        return fits
 
 
 class GradientSignature:

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,7 +58,9 @@ class Peers(NamedTuple):
         words = words + [0] * (_POLL_WORDS + 1 - len(words))
         if not self.groups:
             return list(zip(words, words, strict=True))
-        both = torch.tensor([words, [~word for word in words]], device=self.device)  # the greatest ~x gives the least x
+        # The greatest ~x gives the least x.
+        both = torch.from_numpy(np.array([words, [~word for word in words]], np.int64))
+        both = both.to(self.device, non_blocking=True)
         if on_device is not None:
             both[:, -1] ^= on_device
         for group in self.groups:

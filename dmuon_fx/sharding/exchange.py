@@ -49,7 +49,8 @@ def run_rounds(
     `alongside` is called once, when as many rounds are under way as the buffers hold.
     """
     for i, device in enumerate(rounds.buffers):
-        _Exchange(rounds, worker, attempt, device).run(None if i else alongside)
+        with torch.accelerator.device_index(device.index):
+            _Exchange(rounds, worker, attempt, device).run(None if i else alongside)
 
 
 @cache
@@ -69,8 +70,10 @@ class _Exchange:
     ) -> None:
         self._rounds, self._worker, self._attempt = rounds, worker, attempt
         self._own = [i for i, round in enumerate(rounds.all) if round.device == device]
-        self._module, self._buffers = torch.get_device_module(device), _Buffers(rounds, device)
-        self._main, (self._link, *self._products) = self._module.current_stream(device), _streams(device)
+        module, self._buffers = torch.get_device_module(device), _Buffers(rounds, device)
+        self._main, (self._link, *self._products) = module.current_stream(device.index), _streams(device)
+        # A tenth of the time that entering a stream's context takes. The CPU has only one stream.
+        self._set_stream = getattr(module, "set_stream", id)
         self._done: dict[int, Any] = {}
         """By round, an event after its latest part."""
         self._forked: set[Any] = set()
@@ -131,8 +134,11 @@ class _Exchange:
         """Runs a part of round `i` on this stream, after the part before it."""
         self._forked.add(stream)
         stream.wait_event(self._done[i])
-        with self._module.stream(stream):
+        try:
+            self._set_stream(stream)
             part(i)
+        finally:
+            self._set_stream(self._main)
         self._done[i] = stream.record_event()
 
 

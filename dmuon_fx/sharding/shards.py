@@ -161,9 +161,10 @@ class Shards:
     def rounds_of(self, exchange: Exchange) -> Rounds:
         return rounds_of(exchange, self._link, self._owners)
 
-    def total(self, sums: Tensor) -> Tensor:
+    def total_(self, sums: Tensor) -> Tensor:
         """Each leaf's sums over its shards, with replicas counted once. The last dimension is the leaves."""
-        sums = sums * self._weights
+        if self._weights is not None:
+            sums *= self._weights
         for group in self.plan.groups:
             all_reduce_(group, sums)
         return sums
@@ -223,7 +224,7 @@ class Shards:
         return digest(self._described)
 
     @cached_property
-    def _weights(self) -> Tensor:
+    def _weights(self) -> Tensor | None:
         ranks = math.prod(map(len, self.plan.groups))
         weights = [(leaf.layout.shards if leaf.layout else 1) / ranks for leaf in self.plan.leaves]
-        return torch.tensor(weights, dtype=torch.float64, device=self.plan.device)
+        return None if set(weights) <= {1} else torch.tensor(weights, dtype=torch.float64, device=self.plan.device)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ..modes import carries_derivative
 from ..plan.hyper import Hyper, check_hyper
 from ..plan.stages import LeafView
 from ..runtime.transform import Transform
@@ -18,9 +19,10 @@ _IDLE = 1e-8
 def _momentum(
     update: Tensor, state: Mapping[str, Tensor], leaf: LeafView, momentum: Tensor, nesterov: bool, stored_as: str | None
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    # Subtracting a constant keeps the derivative at a zero moment, which `where` would cut.
-    old = state["m"].detach()
-    kept = state["m"] - old * ((update == 0) & (old.abs() < _IDLE))
+    old = state["m"]
+    kept = torch.where(update == 0, old.hardshrink(_IDLE), old)
+    if carries_derivative(old):  # as if nothing were dropped, since every moment starts at zero
+        kept = kept.detach() + (old - old.detach())
     limit = largest(update.dtype, stored_as)
     m = saturate(torch.addcmul(update, momentum, kept), limit, update)
     direction = torch.addcmul(update, momentum, m).clamp(-limit, limit) if nesterov else m

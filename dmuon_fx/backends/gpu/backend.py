@@ -54,7 +54,7 @@ class GpuBackend:
         sums = step.attempt(self.sums, read)
         if sums is None or not (step.shards and has_kernel_rules(step, read)):
             return run_reductions(step, read, sums)
-        totals = step.shards.total(sums).contiguous()
+        totals = step.shards.total_(sums.contiguous())
         rules = step.attempt(self._prepared.get, read, "rules", lambda: RuleProgram.of_totals(step, read, self.kernels))
         return step.attempt(lambda: rules.deliver(step, rules.launch(step, totals))) or []
 

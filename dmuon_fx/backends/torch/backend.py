@@ -16,20 +16,22 @@ from ...settings import current_workspace_limit
 from ...sharding.exchange import ExchangeWorker
 from ...sharding.owners import Exchange
 from ...sharding.rounds import Rounds
-from ..matrixwise import map_matrices, same_short_sides, stackable
+from ..matrixwise import map_matrices, stackable, use_of
 from ..reduce import run_reductions
 from ..step import NewState, Step, cast, moved, sums_dtype
+from .batches import batch_shape, map_padded, padded_batches, same_short_sides, tensor_core_batches
 from .exchange import TorchWorker
 from .flat import FlatBucket, flat_buckets
-from .padding import map_padded, padded_batches
+from .tensor_cores import orthogonalize_on_tensor_cores
 
 _Sums = dict[tuple[int, int], Tensor]
 """By a term's row and a leaf's first entry."""
 
 
 class TorchBackend:
-    def __init__(self, step: Step) -> None:
-        self.step = step
+    def __init__(self, step: Step, has_kernels: bool = True) -> None:
+        """Without `has_kernels`, a schedule's function is known to be torch operations too."""
+        self.step, self._has_kernels = step, has_kernels
         self._coefficients: dict[tuple[object, ...], Tensor] = {}
         self._riding: dict[int, _Sums] = {}
         self._squared_norms: dict[int, Tensor] = {}
@@ -120,6 +122,10 @@ class TorchBackend:
             if not fusion.matrix:
                 self.finish(fusion, self.start(fusion))
         limit = current_workspace_limit()
+        if self.step.plain and not self._has_kernels:
+            batches, all_fusions = tensor_core_batches(all_fusions, limit)
+            for fusions in batches:
+                self._run_on_tensor_cores(fusions)
         if self.step.plain:
             batches = same_short_sides(all_fusions, limit)
         else:
@@ -129,6 +135,14 @@ class TorchBackend:
         padded = {fusion.leaf.index for fusions in batches for fusion in fusions}
         for fusions in stackable([x for x in all_fusions if x.matrix and x.leaf.index not in padded], limit):
             self._run_stacked(fusions, limit)
+
+    def _run_on_tensor_cores(self, fusions: Sequence[Fusion]) -> None:
+        first, shapes = use_of(fusions[0]), list(map(batch_shape, fusions))
+        assert first.stage.schedule
+        inputs = (use_of(x).view.read(self.start(x), use_of(x).blocks[0]) for x in fusions)
+        results = orthogonalize_on_tensor_cores(shapes, inputs, first.stage.schedule, fusions[0].leaf.device)
+        for fusion in fusions:
+            self.finish(fusion, use_of(fusion).view.write(next(results), fusion.leaf.local_shape))
 
     def _run_padded(self, fusions: Sequence[Fusion]) -> None:
         for fusion, result in zip(fusions, map_padded(fusions, list(map(self.start, fusions))), strict=True):

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...devices import architecture_of, has_float64, has_tensor_cores
+from ...devices import has_float64
+from ...modes import rounds_float32
 from ...polar import Schedule, polar
-from .tensor_cores import SHORTEST_SIDE, orthogonalize_on_tensor_cores
+from .tensor_cores import orthogonalize_on_tensor_cores, suits_tensor_cores
 
 # Rows in a block of a symmetric product on the CPU, and the entries that go through the algorithm together.
 _BLOCK = 128
@@ -127,13 +128,12 @@ def orthogonalize_with_torch(x: Tensor, schedule: Schedule, plain: bool = False,
     device = x.device.type
     if device == "meta":
         return torch.empty_like(x)
+    if plain and suits_tensor_cores(x.shape, x.dtype, x.device):
+        return next(orthogonalize_on_tensor_cores([x.shape], [x], schedule, x.device)).to(x.dtype)
     # No setting touches float64, and autocast would still reach a backward pass that runs inside it.
-    wide = x.dtype == torch.float64 or _rounds_float32(device) or (not plain and torch.is_autocast_enabled(device))
+    wide = x.dtype == torch.float64 or rounds_float32(device) or (not plain and torch.is_autocast_enabled(device))
     dtype = torch.float64 if wide and has_float64(x.device) else torch.float32
-    large = x.dtype != torch.float64 and min(x.shape[1:]) >= SHORTEST_SIDE
     with torch.autocast(device, enabled=False):
-        if plain and large and has_tensor_cores(architecture_of(x.device)):
-            return orthogonalize_on_tensor_cores(x, schedule, dtype).to(x.dtype)
         if not (plain and device == "cpu"):
             products = ReverseProducts if reverse else TorchProducts
             return _orthogonalize(products, x.to(dtype), schedule, not plain and has_float64(x.device)).to(x.dtype)
@@ -154,14 +154,3 @@ def _orthogonalize(products: type[TorchProducts], x: Tensor, schedule: Schedule,
     x = x.mT if tall else x
     x = polar(products(x, may_widen), x, schedule)
     return x.mT if tall else x
-
-
-def _rounds_float32(device: str) -> bool:
-    """Whether a global setting lets float32 products run in TF32 or bfloat16."""
-    if device not in ("cpu", "cuda"):
-        return False
-    backend = torch.backends.mkldnn if device == "cpu" else torch.backends.cuda
-    try:
-        return backend.matmul.fp32_precision in ("tf32", "bf16")
-    except AttributeError:  # torch 2.8 has one setting for all devices
-        return torch.get_float32_matmul_precision() != "highest"

@@ -45,6 +45,7 @@ OPERATIONS: dict[str, Callable[..., str]] = {
     **_calls("lib", ("expm1", "log1p", "tanh", "sign")),
     "sgn": lambda a: f"lib.sign({a})",
     "relu": lambda a: _clamp(a, "0.0"),
+    "hardshrink": lambda a, lambd="0.5": f"tl.where(tl.abs({a}) <= {lambd}, 0.0, {a})",
     "maximum": lambda a, b: _clamp(a, min=b),
     "minimum": lambda a, b: _clamp(a, max=b),
     **_named("clamp clamp_min", _clamp),

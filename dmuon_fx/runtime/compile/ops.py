@@ -16,6 +16,7 @@ from ...modes import carries_derivative, is_traced, is_transformed
 from ...plan.state import State
 from ...plan.tree import PyTree, flatten, leaf_paths, work_dtype
 from .. import call
+from ..binding import FlatCall
 from ..checks import Target
 from ..memory import check_apart_in_trace
 from .treespec import Splitter, fold, join
@@ -59,7 +60,7 @@ class _Recorded:
         trees = {name: (join(leaves, self._types, tensors), spec) for name, (leaves, spec) in self._trees.items()}
         grads, state, params = trees["grads"], trees["state"], trees["params"] if self._has_params else None
         with torch.no_grad():
-            call.run_flat(nodes, hyper, grads, state, params, self._written)
+            call.run_flat(FlatCall(nodes, grads, state, params), hyper, self._written)
         return [x for x in grads[0] + state[0] if x is not None]
 
 
