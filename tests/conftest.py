@@ -17,7 +17,6 @@ if not torch.cuda.is_available():
 
 import dmuon_fx as fx
 from dmuon_fx.backends import cpu
-from dmuon_fx.backends.torch.backend import TorchBackend
 
 
 class Target(NamedTuple):
@@ -64,29 +63,6 @@ def target(request):
         pytest.skip("needs an SM90 GPU and the syrk extra")
     with fx.use_backend(backend):
         yield request.param
-
-
-@pytest.fixture
-def watch_torch(monkeypatch):
-    """Takes a function, which then sees the leaves of each pass that torch operations run."""
-    run_pass = TorchBackend.run_pass
-
-    def install(watch):
-        def watched(self, phase):
-            watch([x.leaf for x in phase.fusions])
-            run_pass(self, phase)
-
-        monkeypatch.setattr(TorchBackend, "run_pass", watched)
-
-    return install
-
-
-@pytest.fixture
-def by_torch(watch_torch):
-    """The paths of the leaves of 32 bits or fewer that torch operations have stepped."""
-    paths = set()
-    watch_torch(lambda leaves: paths.update(x.path for x in leaves if x.dtype != torch.float64))
-    return paths
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -18,6 +18,7 @@ from torch import Tensor
 import dmuon_fx as fx
 import oracle
 from dmuon_fx.backends import cpu
+from operations import Operations
 
 pytestmark = pytest.mark.skipif(not cpu.is_available(), reason="needs llvmlite and AVX2")
 
@@ -26,13 +27,7 @@ SPECIAL = torch.tensor([0.0, -0.0, 1e-45, -1e-39, 1e-8, 0.5, -1, 2, 65520, -3.4e
 
 
 @pytest.fixture(autouse=True)
-def compiled_only(watch_torch):
-    """A pass that is left to torch operations fails the test, unless that backend is forced."""
-
-    def check(leaves):
-        assert fx.backend("cpu").startswith("torch"), [x.path for x in leaves]
-
-    watch_torch(check)
+def compiled_loops():
     with fx.use_backend("auto"):
         yield
 
@@ -54,8 +49,10 @@ def train(dtype=torch.float32):
     )
     tx = fx.chain(fx.segment_clip(1.0), fx.muon(0.1, weight_decay=0.1))
     state = tx.init(params)
-    for grads in gradients:
-        tx.step_(grads, state, params)
+    with Operations() as ran:
+        for grads in gradients:
+            tx.step_(grads, state, params)
+    assert not ran.stepped
     return params, state
 
 
@@ -67,6 +64,7 @@ def on_both(rule, grads, params):
     tx = fx.elementwise(rule)
     with fx.use_backend("torch"):
         expected = tx.update(grads, tx.init(params), params)[0]
+    assert "apply], on kernels" in tx.explain(params)
     return tx.update(grads, tx.init(params), params)[0], expected
 
 
@@ -107,8 +105,9 @@ def test_a_step_writes_nothing_beside_its_tensors(dtype):
         memory = torch.full((2, size + 100), torch.nan, dtype=dtype)
         params, grads = (row[51 : 51 + size].view(shape).normal_() for row in memory)
         state = tx.init(params)
-        tx.step_(grads, state, params)
-        assert state["count"] == 1
+        with Operations() as ran:
+            tx.step_(grads, state, params)
+        assert state["count"] == 1 and not ran.stepped
         assert memory[:, 51 : 51 + size].isfinite().all() and memory.isnan().sum() == 200
 
 
@@ -186,12 +185,11 @@ def test_results_that_bypass_the_caches_are_the_same_at_any_alignment(dtype):
     """Under vmap, an odd size puts each member at another offset."""
     grads = {"a": torch.randn(3, 1 << 21 | 1).to(dtype), "b": torch.randn(3, 37).to(dtype)}
     tx, results = fx.scale_by_adam(state_dtype=dtype), []
-    program = pytest.importorskip("dmuon_fx.backends.cpu.program")
+    assert grads["a"].numel() >= pytest.importorskip("dmuon_fx.backends.cpu.program").OVERFLOWS_CACHE
     for backend in ("auto", "torch"):
-        kernel = mock.Mock(wraps=program.elementwise_kernel)
-        with fx.use_backend(backend), threads(3), mock.patch.object(program, "elementwise_kernel", kernel):
+        with fx.use_backend(backend), threads(3), Operations() as ran:
             results.append(torch.vmap(tx.update)(grads, torch.vmap(tx.init)(grads)))
-        assert any(streams for (_, streams), _ in kernel.call_args_list) == (backend == "auto")
+        assert bool(ran.stepped) == (backend == "torch")
     torch.testing.assert_close(*results)
 
 

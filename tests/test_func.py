@@ -8,7 +8,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.runtime import orthogonalize as dispatch
+from operations import Operations
 
 SHAPES = {"wide": (3, 5), "tall": (4, 3), "bias": (4,)}
 # lr, momentum, weight decay, max_norm, both betas and eps, then a factor on the gradients and one on the parameters.
@@ -166,31 +166,26 @@ def test_a_vmap_ensemble_equals_the_oracle_and_skips_only_the_spoilt_member(targ
             assert oracle.error(updates[name][i], rule(grads[name][i], params[name][i])) < target.tolerance
 
 
-@pytest.fixture
-def plain_batches(monkeypatch):
-    """The shapes that reach the route which the kernels are on."""
-    shapes, run = [], dispatch._on_plain_memory
-    monkeypatch.setattr(dispatch, "_on_plain_memory", lambda x, *rest: shapes.append(x.shape) or run(x, *rest))
-    return shapes
-
-
 @pytest.mark.interpreter
-def test_nested_vmaps_over_any_dimensions_make_one_plain_batch(target, plain_batches):
+def test_nested_vmaps_over_any_dimensions_make_one_plain_batch(target):
     x = torch.stack([oracle.with_spectrum(40, 48) for _ in range(6)]).view(2, 3, 40, 48).float().to(target.device)
-    result = vmap(vmap(fx.orthogonalize, in_dims=2), in_dims=1)(x.permute(2, 0, 3, 1))
-    assert plain_batches == [(6, 40, 48)]
+    with Operations() as ran:
+        result = vmap(vmap(fx.orthogonalize, in_dims=2), in_dims=1)(x.permute(2, 0, 3, 1))
+    assert ran.shapes("orthogonalize") == [(6, 40, 48)]
     assert oracle.error(result, oracle.polar(x, fx.HALLEY)) < target.tolerance
 
 
-def test_a_derivative_that_passes_by_the_matrices_leaves_them_on_the_plain_route(device, plain_batches):
+def test_a_derivative_that_passes_by_the_matrices_leaves_them_on_the_plain_route(device):
     x, lr = torch.randn(2, 3, 4, dtype=torch.float64).to(device), torch.tensor(0.5, dtype=torch.float64, device=device)
 
     def fn(lr):
         return vmap(lambda x: (lr * fx.orthogonalize(x)).sum())(x).sum()
 
-    for derivative in (grad(fn)(lr), jvp(fn, (lr,), (lr * 2,))[1], by_forward_ad(fn, lr, lr * 2)):
+    with Operations() as ran:
+        derivatives = grad(fn)(lr), jvp(fn, (lr,), (lr * 2,))[1], by_forward_ad(fn, lr, lr * 2)
+    for derivative in derivatives:
         assert oracle.error(derivative, oracle.polar(x, fx.HALLEY).sum()) < 1e-8
-    assert len(plain_batches) == 3
+    assert ran.shapes("orthogonalize") == [x.shape] * 3
 
 
 def test_an_outer_derivative_is_kept_when_the_inner_transform_passes_by(device):
@@ -206,16 +201,13 @@ def test_an_outer_derivative_is_kept_when_the_inner_transform_passes_by(device):
         assert oracle.error(derivative(point), differences(by_jvp, point)) < 1e-5
 
 
-def test_small_matrices_of_several_shapes_are_differentiated_as_one_batch(device, monkeypatch):
+def test_small_matrices_of_several_shapes_are_differentiated_as_one_batch(device):
     shapes = {"wide": (3, 9), "tall": (6, 4), "experts": (2, 5, 5), "conv": (2, 3, 2, 1)}
     grads = {name: torch.randn(shape, dtype=torch.float64).to(device) for name, shape in shapes.items()}
     tangents, tx = optree.tree_map(torch.randn_like, grads), fx.newton_schulz()
-    batches, run = [], dispatch.orthogonalize_with_torch
-    monkeypatch.setattr(
-        dispatch, "orthogonalize_with_torch", lambda x, *rest, **mode: batches.append(x.shape) or run(x, *rest, **mode)
-    )
-    updates, derivatives = jvp(lambda grads: tx.update(grads, tx.init(grads))[0], (grads,), (tangents,))
-    assert batches == [(5, 5, 9)]
+    with Operations() as ran:
+        updates, derivatives = jvp(lambda grads: tx.update(grads, tx.init(grads))[0], (grads,), (tangents,))
+    assert {shape[0] for shape in ran.shapes("bmm")} == {5}
     for name, g in grads.items():
         shape = (2, 6) if name == "conv" else g.shape
         below, at, above = (oracle.polar((g + h * tangents[name]).view(shape), fx.HALLEY) for h in (-1e-6, 0, 1e-6))

@@ -70,6 +70,26 @@ def test_a_skipped_step_shows_which_gradient_was_at_fault(target):
     assert stats["update_rms/bias"] == pytest.approx(0.1)  # Adam's first step, which was not applied
 
 
+@pytest.mark.parametrize(
+    ("replacement", "error"),
+    [(lambda params: params["bias"].new_zeros(2), "has shape"), (lambda params: params["bias"][0], "share memory")],
+)
+def test_a_log_that_is_replaced_in_mid_run_is_checked_before_anything_is_written(target, replacement, error):
+    tx, params = fx.monitor(fx.adamw_update(0.1)), model(target.device)
+    state, grads = tx.init(params), random_like(params)
+    for _ in range(3):
+        tx.step_(grads, state, params)
+    logs, before = state["monitor_input"]["grad_rms"], clone(params)
+    logs["wide"] = replacement(params)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=error):
+            tx.step_(grads, state, params)
+    assert_identical(params, before)
+    logs["wide"] = torch.zeros_like(logs["tall"])
+    tx.step_(grads, state, params)
+    assert logs["wide"].item() == pytest.approx(rms([grads["wide"]]))
+
+
 def test_monitor_takes_frozen_empty_and_idle_leaves(target):
     labels = {"frozen": "frozen", "empty": "sgd", "idle": "sgd"}
     tx = fx.monitor(fx.partition({"frozen": fx.freeze(), "sgd": fx.scale_by_lr(0.5)}, labels), name="watch")

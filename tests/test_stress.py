@@ -147,13 +147,16 @@ def test_running_out_of_memory_writes_nothing_or_says_so(target, monkeypatch):
 def test_a_kernel_that_fails_to_compile_leaves_everything_as_it_was(target, monkeypatch):
     if not target.gpu_kernels:
         pytest.skip("compiles no Triton kernel")
-    from dmuon_fx.kernels import program
+    import triton
 
     def broken(*args, **keywords):
         raise SyntaxError("cannot compile")
 
-    kernel_from = program.kernel_from
-    monkeypatch.setattr(program, "kernel_from", lambda x: Mock(run=broken) if "erf" in x else kernel_from(x))
+    def jit(fn, jit=triton.jit):
+        return Mock(run=broken) if "erf" in fn.__code__.co_names else jit(fn)
+
+    fx.backend(target.device)  # it imports the other kernels
+    monkeypatch.setattr(triton, "jit", jit)
     start, last = model(target.device), fx.elementwise(lambda update, state, leaf: (update.erf(), state))
     tx = fx.chain(recipe(), last)
     params, state = clone(start), tx.init(start)
@@ -184,7 +187,7 @@ def test_a_step_sees_every_change_of_value_or_address_among_repeated_ones(target
 def test_the_kernels_python_calls_do_not_grow_with_the_leaves(target, monkeypatch):
     if not target.gpu_kernels:
         pytest.skip("other backends make calls for each batch")
-    monkeypatch.setattr("dmuon_fx.kernels.launch.Launcher.prepare", lambda *_: id)  # the interpreter is Python too
+    monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)  # it is Python too
     calls = []
     for layers in (3, 60):
         params = {

@@ -5,31 +5,18 @@ On the CPU, the same operations round as they do on a GPU, except that no sum is
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import dmuon_fx as fx
 import oracle
 from dmuon_fx.backends.torch.polar import TorchProducts, orthogonalize_with_torch
 from dmuon_fx.backends.torch.tensor_cores import SHORTEST_SIDE, orthogonalize_on_tensor_cores
 from dmuon_fx.polar import polar
+from operations import Operations
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
-
-
-class Dtypes(TorchDispatchMode):
-    """Collects the dtypes that operations return."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        self.seen |= {x.dtype for x in torch.utils._pytree.tree_leaves(result) if isinstance(x, torch.Tensor)}
-        return result
 
 
 def on_tensor_cores(x, schedule):
@@ -48,12 +35,28 @@ def spiked(rows, cols):
 def test_random_and_spiked_matrices_stay_within_the_kernels_tolerance(device, schedule, tall):
     shape = (720, SHORTEST_SIDE) if tall else (SHORTEST_SIDE, 720)
     x = torch.cat([torch.randn(1, *shape) * 1e25, spiked(*shape) * 1e-25])
-    with Dtypes() as dtypes:
+    with Operations() as ran:
         results = on_tensor_cores(x.to(device), schedule).cpu()
-    assert torch.float16 in dtypes.seen and torch.float64 not in dtypes.seen
+    assert torch.float16 in ran.dtypes and torch.float64 not in ran.dtypes
     for result, expected, limit in zip(results, oracle.polar(x, schedule), (0.01, 0.02, 0.02, 0.1), strict=True):
         assert oracle.error(result, expected) < limit
     assert torch.linalg.eigvalsh(results.double() @ results.double().mT).max() < 1.17**2
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"])
+@pytest.mark.parametrize("schedule", [fx.HALLEY, fx.halley(quintics=2)], ids=lambda s: s.name)
+def test_batches_of_several_shapes_share_their_squares(device, schedule, precision):
+    shapes = [(1, 530, 530), (2, 530, 700), (1, 530, 700), (1, 900, 530)]
+    inputs = [10.0**i * torch.randn(shape).to(device) for i, shape in enumerate(shapes)]
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        with torch.autocast(device):
+            results = list(orthogonalize_on_tensor_cores(shapes, iter(inputs), schedule, inputs[0].device))
+    finally:
+        torch.set_float32_matmul_precision(before)
+    for result, x in zip(results, inputs, strict=True):
+        assert oracle.error(result, oracle.polar(x, schedule)) < 0.01
 
 
 def test_a_zero_matrix_stays_zero_and_a_nonfinite_one_leaves_its_batch_alone(device):
@@ -68,9 +71,9 @@ def test_a_zero_matrix_stays_zero_and_a_nonfinite_one_leaves_its_batch_alone(dev
 def test_long_sums_need_no_float64(device, shape):
     x = spiked(*shape).to(device)
     x /= x.norm(dim=(1, 2), keepdim=True)
-    with Dtypes() as dtypes:
+    with Operations() as ran:
         result = polar(TorchProducts(x, may_widen=False), x, fx.HALLEY)
-    assert torch.float64 not in dtypes.seen
+    assert torch.float64 not in ran.dtypes
     assert max(map(oracle.error, result, oracle.polar(x, fx.HALLEY))) < 0.01
 
 
@@ -78,15 +81,15 @@ def test_long_sums_need_no_float64(device, shape):
 @pytest.mark.parametrize("shape", [(2, 64, 4096), (2, 512, 2048), (2, 2304, 768), (1, 2112, 4100)], ids=str)
 def test_a_gpu_takes_no_float64_and_uses_tensor_cores_for_large_matrices(shape):
     x = torch.randn(shape, device="cuda")
-    with Dtypes() as dtypes:
+    with Operations() as ran:
         result = orthogonalize_with_torch(x, fx.HALLEY, plain=True)
-    assert torch.float64 not in dtypes.seen
-    assert (torch.float16 in dtypes.seen) == (min(shape[1:]) >= SHORTEST_SIDE)
+    assert torch.float64 not in ran.dtypes
+    assert (torch.float16 in ran.dtypes) == (min(shape[1:]) >= SHORTEST_SIDE)
     assert oracle.error(result, oracle.polar(x, fx.HALLEY)) < 3e-3
 
 
 @pytest.mark.gpu
-def test_a_step_on_a_gpu_pads_like_matrices_into_one_batch_and_clips_huge_gradients():
+def test_a_step_on_a_gpu_batches_matrices_by_short_side_and_clips_huge_gradients():
     shapes = {"square": (656, 656), "wide": (656, 1400), "tall": (2000, 656), "small": (24, 40), "other": (70, 24)}
     grads = {name: 1e21 * torch.randn(shape, device="cuda") for name, shape in shapes.items()}
     tx = fx.chain(fx.segment_clip(1.0, segments="all"), fx.newton_schulz())

@@ -8,6 +8,7 @@ import torch
 
 import dmuon_fx as fx
 import oracle
+from operations import Operations
 from trees import assert_identical, clone, first_update, random_like
 
 
@@ -252,9 +253,10 @@ LAYOUTS = {
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_explain_says_where_the_step_really_runs(target, by_torch, layout):
+def test_explain_says_where_the_step_really_runs(target, layout):
     tx, param = fx.muon(0.1), LAYOUTS[layout](torch.randn(6, 10, device=target.device))
     said = tx.explain({"w": param})
-    tx.step_({"w": torch.randn_like(param)}, tx.init({"w": param}), {"w": param})
-    assert bool(by_torch) == (target.backend == "torch" or "apply], on torch operations" in said)
+    with Operations() as ran:
+        tx.step_({"w": torch.randn_like(param)}, tx.init({"w": param}), {"w": param})
+    assert bool(ran.stepped) == (target.backend == "torch" or "apply], on torch operations" in said)
     assert ("apply], on kernels" in said) == (target.backend != "torch" and layout != "every other column")

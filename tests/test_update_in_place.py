@@ -1,14 +1,13 @@
 """`update_` writes over the gradients. The contract test runs it on every transform; here are its edges."""
 
 import random
-from unittest import mock
 
 import pytest
 import torch
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.runtime import call
+from operations import Operations
 from trees import assert_identical, clone
 
 CLIP = fx.segment_clip(1.0, segments="all")
@@ -21,6 +20,10 @@ def clipped(grads):
 
 def randn(target, *shape, dtype=torch.float32):
     return torch.randn(shape).to(target.device, dtype)
+
+
+def were_copied_into(grads, ran):
+    return not {x.data_ptr() for x in ran.copied_into}.isdisjoint(x.data_ptr() for x in grads.values())
 
 
 def assert_clips(grads, tolerance=1e-6):
@@ -39,12 +42,12 @@ def test_the_kernels_clip_dense_gradients_where_they_lie(target, dtype):
         "unaligned": randn(target, 34, dtype=dtype)[1:],
         "scalar": randn(target, dtype=dtype),
     }
-    with mock.patch.object(call, "fill_", wraps=call.fill_) as copies:
+    with Operations() as ran:
         for _ in range(3):  # the third is a replay
             for grad in grads.values():
                 grad.normal_()
             assert_clips(grads, max(1e-6, torch.finfo(dtype).eps))
-    assert copies.called == (target.backend == "torch")
+    assert were_copied_into(grads, ran) == (target.backend == "torch")
 
 
 @pytest.mark.interpreter
@@ -53,9 +56,9 @@ def test_the_kernels_write_a_whole_step_where_the_gradients_lie(target):
     rules = {"w": oracle.muon(0.1, fx.HALLEY, weight_decay=0.2), "bias": oracle.adamw(0.1, weight_decay=0)}
     expected = {path: rule(grads[path].cpu().double(), params[path].cpu().double()) for path, rule in rules.items()}
     tx, before = fx.muon(0.1, weight_decay=0.2), clone(params)
-    with mock.patch.object(call, "fill_", wraps=call.fill_) as copies:
+    with Operations() as ran:
         tx.update_(grads, tx.init(params), params)
-    assert copies.called == (target.backend == "torch")
+    assert were_copied_into(grads, ran) == (target.backend == "torch")
     assert max(oracle.error(grads[path], expected[path]) for path in grads) < target.tolerance
     assert_identical(params, before)
 

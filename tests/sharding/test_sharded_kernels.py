@@ -1,8 +1,6 @@
 """Exchanged matrices on the kernels: in Triton's interpreter on CPU ranks, and compiled on a GPU."""
 
-from collections import Counter
 from contextlib import contextmanager
-from unittest import mock
 
 import pytest
 import torch
@@ -24,10 +22,11 @@ from sharded import (
 from test_sharded_layouts import READINGS, SHAPES, scattered
 from test_sharded_rows import ATTENTION, both
 from torch.distributed.tensor import Replicate, Shard
+from torch.utils._python_dispatch import _disable_current_modes
 
 import dmuon_fx as fx
 import oracle
-from dmuon_fx.backends.torch.exchange import TorchWorker
+from operations import Operations
 
 pytest.importorskip("triton")
 
@@ -42,21 +41,19 @@ class OnTorch:
     """A chain that stays on torch operations, to compare with."""
 
     def __init__(self, tx):
-        self.init, self.update = tx.init, fx.use_backend("torch")(tx.update)
+        self.init, self._tx = tx.init, tx
+
+    def update(self, *arguments):
+        with fx.use_backend("torch"), _disable_current_modes():
+            return self._tx.update(*arguments)
 
 
 @contextmanager
 def kernels(device, backend=None):
-    """Counts the shards of each leaf that went through torch operations instead."""
-    eager, unpack = Counter(), TorchWorker.unpack
-
-    def count(self, round, returned):
-        eager.update(self.fusions[x.leaf].leaf.path for x in round.returned)
-        unpack(self, round, returned)
-
+    """Gives what torch runs all the same."""
     backend = backend or ("triton" if device == "cpu" else "auto")
-    with wire_in_16_bits(), fx.use_backend(backend), mock.patch.object(TorchWorker, "unpack", count):
-        yield eager
+    with wire_in_16_bits(), fx.use_backend(backend), Operations() as ran:
+        yield ran
 
 
 @pytest.mark.slow
@@ -65,9 +62,9 @@ def kernels(device, backend=None):
 def test_random_layouts_give_the_single_result_with_every_pass_on_the_kernels(device, seed):
     whole = randn(SHAPES | {"experts": (2, 4, 6), "grouped_experts": (1, 2, 4, 3)}, device, torch.float32)
     tx = alone(fx.segment_clip(1.0), fx.muon_update(0.02, weight_decay=0.1, scale="original", matrices=READINGS))
-    with kernels(device) as eager, fx.workspace_limit([4000, 1 << 30][seed]):
+    with kernels(device) as ran, fx.workspace_limit([4000, 1 << 30][seed]):
         assert_steps_match(tx, whole, scattered(whole, device, seed), 2e-2, steps=1 + seed, single=OnTorch(tx))
-    assert not eager
+    assert not ran.stepped
 
 
 @pytest.mark.slow
@@ -76,9 +73,9 @@ def test_random_layouts_give_the_single_result_with_every_pass_on_the_kernels(de
 def test_normuon_and_qk_clip_give_the_single_result_on_random_layouts(device, seed):
     whole = randn({"five": (5, 8), "experts": (4, 4, 8), "qkv": (12, 5), **ATTENTION}, device, torch.float32)
     tx = both(matrices={"qkv": READINGS["qkv"]})
-    with kernels(device) as eager:
+    with kernels(device) as ran:
         assert_steps_match(tx, whole, scattered(whole, device, seed), 2e-2, steps=1, single=OnTorch(tx))
-    assert not eager
+    assert not ran.stepped
 
 
 @on_ranks(2, gpu=(2,))
@@ -87,10 +84,10 @@ def test_transposed_views_stay_on_a_16_bit_wire_and_a_users_function_keeps_its_p
     views = {"flipped": fx.Rearrange("i o -> o i"), "heads": fx.Rearrange("o (h d) -> h o d", h=2)}
     params = {path: shard(value, mesh_of(device), Shard(0)) for path, value in whole.items()}
     tx = fx.chain(fx.matrixwise(lambda x: x.cumsum(-2)), fx.muon_update(0.02, matrices=views, scale="original"))
-    with kernels(device) as eager, collectives() as calls:
+    with kernels(device) as ran, collectives() as calls:
         updates, _ = tx.update(params, tx.init(params), params)
     assert_matches(updates, OnTorch(tx).update(whole, tx.init(whole), whole)[0], 2e-2)
-    assert not eager and any(call.dtype == torch.float16 for call in named(calls, "all_to_all"))
+    assert not ran.stepped and any(call.dtype == torch.float16 for call in named(calls, "all_to_all"))
 
 
 @pytest.mark.slow
@@ -100,9 +97,9 @@ def test_a_leaf_whose_blocks_stay_home_or_span_rounds_keeps_all_its_state(device
     params = {"qkv": shard(whole["qkv"], mesh, Shard(0)), "experts": shard(whole["experts"], mesh, Shard(2))}
     polar = fx.newton_schulz(matrices={"qkv": fx.RowBlocks(8, 16, 8)})
     tx = alone(fx.scale_by_adam(name="before"), polar, fx.momentum(), fx.segment_clip(1.0), fx.scale_by_lr(0.1))
-    with kernels(device) as eager, fx.workspace_limit(1):
+    with kernels(device) as ran, fx.workspace_limit(1):
         assert_steps_match(tx, whole, params, 2e-2, single=OnTorch(tx))
-    assert not eager
+    assert not ran.stepped
 
 
 @on_ranks(2, 4, gpu=(2,))
@@ -114,10 +111,10 @@ def test_ranks_on_different_backends_agree_and_replicas_that_do_not_send_keep_th
     tx, on_torch = recipe(), dist.get_rank() % 2
     single, expected, state = OnTorch(tx), tx.init(whole), tx.init(params)
     grads = {path: 100 * param for path, param in params.items()}
-    with kernels(device, "torch" if on_torch else None) as eager:
+    with kernels(device, "torch" if on_torch else None) as ran:
         result = tx.update(grads, state, params)
     assert_matches(result, single.update({path: 100 * x for path, x in whole.items()}, expected, whole), 2e-2)
-    assert len(eager) == 3 * on_torch
+    assert bool(ran.stepped) == on_torch
 
 
 @on_ranks(2, gpu=(2,))
@@ -152,7 +149,7 @@ def test_a_skipped_step_and_a_gradient_missing_everywhere_change_nothing(device)
     whole, tx = randn({"w": (8, 16), "unused": (8, 16)}, device, torch.float32), recipe()
     params = {path: shard(value, mesh_of(device), Shard(0)) for path, value in whole.items()}
     state, expected = tx.init(params), tx.init(whole)
-    with kernels(device) as eager:
+    with kernels(device) as ran:
         tx.step_({"w": params["w"] * (torch.inf if dist.get_rank() else 1), "unused": params["w"]}, state, params)
         assert_matches([params, state["momentum"]], [whole, expected["momentum"]], 0)
         tx.step_({"w": params["w"].clone(), "unused": None}, state, params)
@@ -160,4 +157,4 @@ def test_a_skipped_step_and_a_gradient_missing_everywhere_change_nothing(device)
         tx.step_({"w": whole["w"].clone(), "unused": None}, expected, whole)
     assert_matches([params, state["momentum"]], [whole, expected["momentum"]], 1e-3)
     assert_matches(params["unused"], whole["unused"], 0)
-    assert not eager
+    assert not ran.stepped

@@ -19,7 +19,7 @@ from .passes import Loop, elementwise_kernel
 CPU = torch.device("cpu")
 NO_KERNELS: Any = SimpleNamespace(device=CPU)
 
-_OVERFLOWS_CACHE = 1 << 22  # elements
+OVERFLOWS_CACHE = 1 << 22  # elements
 
 
 class CpuProgram(Program):
@@ -38,7 +38,7 @@ class CpuProgram(Program):
         for kernel in kernels:
             alike.setdefault(tuple(kernel.statements()), []).append(kernel.entries[1:])
         for statements, group in alike.items():
-            streams = fresh and self.batch.count * sum(row[0].offset for row in group) >= _OVERFLOWS_CACHE
+            streams = fresh and self.batch.count * sum(row[0].offset for row in group) >= OVERFLOWS_CACHE
             self.add_pass(elementwise_kernel(statements, streams), group, apart)
 
     def add_pass(self, kernel: int, rows: Sequence[Sequence[Address]], apart: int) -> None:
