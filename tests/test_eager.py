@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dmuon_fx as fx
 import oracle
+from operations import Operations
 
 SHAPES = {"a": (5, 7), "b": (5, 7), "c": (3,), "d": (3,), "e": (), "f": (0, 2), "g": (130, 131), "h": (4, 2, 3, 3)}
 
@@ -182,3 +183,34 @@ def test_small_leaves_share_their_arithmetic(method, differentiated):
         return counter.roots
 
     assert 0 < roots(2) == roots(100)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_huge_leaf_is_stepped_in_slices_that_fit_the_workspace(dtype):
+    start = {"embed": torch.randn(1001, 700).to(dtype), "vector": torch.randn(600_001).to(dtype)}
+    gradients = [{name: scale * torch.randn_like(x) for name, x in start.items()} for scale in (1, torch.nan, 1)]
+    tx, runs = fx.chain(fx.skip_nonfinite(), fx.adamw_update(0.1)), []
+    for limit in (1 << 30, 1 << 20):
+        params, state = {name: x.clone() for name, x in start.items()}, tx.init(start)
+        with fx.use_backend("torch"), fx.workspace_limit(limit), Operations() as ran:
+            for grads in gradients:
+                tx.step_(grads, state, params)
+        runs.append((params, state))
+    assert max(ran.stepped) <= 1 << 18
+    torch.testing.assert_close(*runs)
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        (lambda update, state, leaf, a: (-(a * 3) * update * a, state), -24),
+        (lambda update, state, leaf, a: (update * a * update, state), 8),
+        (lambda update, state, leaf, a: (update * leaf.param * a, state), 20),
+        (lambda update, state, leaf, a: (update * a * 0, state), 0),
+    ],
+)
+def test_a_last_rule_that_multiplies_gives_its_own_result(rule, expected):
+    tx, params = fx.elementwise(rule, a=2.0), torch.full((3,), 5.0)
+    with fx.use_backend("torch"):
+        tx.step_(torch.full((3,), 2.0), tx.init(params), params)
+    assert params.tolist() == [5 + expected] * 3

@@ -158,3 +158,12 @@ def test_the_mean_is_the_geometric_one_of_the_steps_taken():
         _, state = tx.update({"w": torch.full_like(params["w"], size)}, state)
     expected = (2**0.25 * 3**0.5 * 5) ** (1 / 1.75)
     assert state["skip_spikes"]["log_average"]["all"].exp().item() == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.gpu
+def test_the_logs_of_a_huge_leaf_count_every_element(target):
+    params = {"huge": torch.linspace(0, 1, 70_000_001, device="cuda"), "small": torch.ones(5, device="cuda")}
+    tx, grads = fx.monitor(fx.scale_by_lr(0.5)), {name: 1 - x for name, x in params.items()}
+    tx.step_(grads, state := tx.init(params), params)
+    stats = [fx.monitor_stats(state)[f"{field}_rms/huge"].item() for field in ("grad", "update", "param")]
+    assert stats == pytest.approx([3**-0.5, 3**-0.5 / 2, 3**-0.5], rel=1e-6)

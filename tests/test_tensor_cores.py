@@ -12,6 +12,7 @@ from dmuon_fx.backends.torch.polar import TorchProducts, orthogonalize_with_torc
 from dmuon_fx.backends.torch.tensor_cores import SHORTEST_SIDE, orthogonalize_on_tensor_cores
 from dmuon_fx.polar import polar
 from operations import Operations
+from trees import clone
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -20,7 +21,7 @@ def device(request):
 
 
 def on_tensor_cores(x, schedule):
-    return next(orthogonalize_on_tensor_cores([x.shape], [x], schedule, x.device))
+    return orthogonalize_on_tensor_cores([x.shape], [x], schedule, x.device)[0]()
 
 
 def spiked(rows, cols):
@@ -52,11 +53,11 @@ def test_batches_of_several_shapes_share_their_squares(device, schedule, precisi
     torch.set_float32_matmul_precision(precision)
     try:
         with torch.autocast(device):
-            results = list(orthogonalize_on_tensor_cores(shapes, iter(inputs), schedule, inputs[0].device))
+            results = [x(3.0) for x in orthogonalize_on_tensor_cores(shapes, iter(inputs), schedule, inputs[0].device)]
     finally:
         torch.set_float32_matmul_precision(before)
     for result, x in zip(results, inputs, strict=True):
-        assert oracle.error(result, oracle.polar(x, schedule)) < 0.01
+        assert oracle.error(result, 3 * oracle.polar(x, schedule)) < 0.01
 
 
 def test_a_zero_matrix_stays_zero_and_a_nonfinite_one_leaves_its_batch_alone(device):
@@ -99,6 +100,22 @@ def test_a_step_on_a_gpu_batches_matrices_by_short_side_and_clips_huge_gradients
     assert stats["norm"].item() == pytest.approx(oracle.norm(grads.values()), rel=1e-6)
     for name, grad in grads.items():
         assert oracle.error(updates[name], oracle.polar(grad, fx.HALLEY)) < 0.01, name
+
+
+@pytest.mark.gpu
+def test_a_step_in_place_on_a_gpu_scales_each_shape_and_leaves_a_leaf_without_a_gradient():
+    shapes = [(656, 656)] * 3 + [(656, 1400)] * 2 + [(2000, 656), (2, 656, 700)]
+    params = {f"experts{i}": torch.randn(shape, device="cuda") for i, shape in enumerate(shapes)}
+    grads, before = {name: torch.randn_like(p) for name, p in params.items()}, clone(params)
+    tx = fx.muon_update(0.1, weight_decay=0.2)
+    with fx.use_backend("torch"):
+        tx.step_(grads | {"experts1": None}, tx.init(params), params)
+    assert torch.equal(params.pop("experts1"), before["experts1"])
+    for name, p in params.items():
+        expected = oracle.muon(0.1, fx.HALLEY, weight_decay=0.2)(
+            grads[name].cpu().double(), before[name].cpu().double()
+        )
+        assert oracle.error(p - before[name], expected) < 0.01, name
 
 
 @pytest.mark.gpu

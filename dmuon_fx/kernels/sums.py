@@ -14,6 +14,9 @@ from .launch import Stream
 from .pointwise.kernel import ARENA, Address, Pointwise
 from .program import Program
 
+# One block takes a microsecond for each run of partial sums, so a long line's runs get a block each.
+_RUN, _MOST_IN_A_BLOCK = 2048, 8192
+
 
 class LineSums:
     """The kernels that are given to `add` must be added to the program before `finish` is called."""
@@ -37,16 +40,27 @@ class LineSums:
         self._parts.sort(key=lambda part: part[0][0])
         entries = np.concatenate([own for own, _, _ in self._parts])
         first = end = self._reserve(8 * len(entries)) // 8
-        totals = []
+        early, totals = list[Pointwise](), []
         for own, partials, count in self._parts:
+            if len(own) == 1 and count > _MOST_IN_A_BLOCK:
+                partials, count = self._shortened(partials, count, early)
             totals.append(Pointwise.totals(Address(ARENA, 8 * end), partials, len(own), count))
             end += len(own)
+        self._program.add_pointwise(early, stream)
         self._program.add_pointwise(totals, stream)
         self._lines, self.finished = slice(first, end), True
         if not np.array_equal(entries, np.arange(math.prod(self._shape))):
             self._index = torch.from_numpy(entries).to(self._program.kernels.device)
             self._shared = len(np.unique(entries)) < len(entries)
         return Address(ARENA, 8 * first), entries
+
+    def _shortened(self, partials: Address, count: int, kernels: list[Pointwise]) -> tuple[Address, int]:
+        """Adds kernels that leave fewer partial sums in the place of each."""
+        out, starts = Address(ARENA, self._reserve(8 * -(-count // _RUN))), range(0, count, _RUN)
+        for i, start in enumerate(starts):
+            total, run = Address(ARENA, out.offset + 8 * i), Address(ARENA, partials.offset + 8 * start)
+            kernels.append(Pointwise.totals(total, run, 1, min(_RUN, count - start)))
+        return out, len(starts)
 
     def result(self, arena: Tensor) -> Tensor:
         sums = arena.view(torch.float64)

@@ -43,6 +43,8 @@ class LeafView:
     """The parameter's own dtype."""
     matrix_shape: tuple[int, int] | None = None
     """Rows and columns of the matrix that the slice belongs to, for a stage that takes `matrices`."""
+    differentiated: bool = False
+    """A derivative may flow through this step. The rule's values must not depend on it."""
 
 
 class Sums(dict[str, Tensor]):

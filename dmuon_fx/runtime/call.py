@@ -32,7 +32,7 @@ from .execute import execute
 from .memory import fallback_reason
 from .offload import OffloadedStep
 
-_AS_CHOSEN = nullcontext()
+_UNCHANGED = nullcontext()
 
 
 def update(
@@ -78,7 +78,7 @@ def run_flat(call: FlatCall, given: ByStage, written: Target) -> None:
         share_failure(call.nodes, (params or grads)[0], error)
         raise
     if shards := binding.shards:
-        with torch.no_grad():
+        with _UNCHANGED if written else torch.no_grad():
             shards.begin(gradients, step.updates, leaves, step.hyper, written == "grads", runs_on)
     _execute(binding, step, gradients, written, needs_torch, rest_of_check)
     if not written:
@@ -108,7 +108,7 @@ def _execute(
     if is_capturing(binding.plan.device):
         keep_for_replay(binding.plan, prepared.programs)
     try:
-        forced = use_backend("torch") if needs_torch else _AS_CHOSEN
+        forced = use_backend("torch") if needs_torch else _UNCHANGED
         with forced, torch.set_grad_enabled(torch.is_grad_enabled() and step.differentiated):
             execute(step, backend_for(step, prepared.programs), before_writing)
         if written == "grads":

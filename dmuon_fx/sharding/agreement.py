@@ -9,8 +9,9 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +30,8 @@ _POLL_WORDS = 7  # beside the flag of failure; the last is the one on the device
 _ERRORS = {kind.__name__: kind for kind in (ValueError, TypeError)}
 
 
-class Peers(NamedTuple):
+@dataclass(frozen=True)
+class Peers:
     """The ranks that these groups connect, and the device of the tensors that they send."""
 
     groups: tuple[RankGroup, ...]
@@ -58,15 +60,22 @@ class Peers(NamedTuple):
         words = words + [0] * (_POLL_WORDS + 1 - len(words))
         if not self.groups:
             return list(zip(words, words, strict=True))
-        # The greatest ~x gives the least x.
-        both = torch.from_numpy(np.array([words, [~word for word in words]], np.int64))
-        both = both.to(self.device, non_blocking=True)
+        numbers, on_host, both = self._message
+        numbers[:] = words, [~word for word in words]  # the greatest ~x gives the least x
+        both.copy_(on_host, non_blocking=True)
         if on_device is not None:
             both[:, -1] ^= on_device
         for group in self.groups:
             all_reduce_max_(group, both)
         greatest, inverted = both.tolist()
         return [(~low, high) for low, high in zip(inverted, greatest, strict=True)]
+
+    @cached_property
+    def _message(self) -> tuple[np.ndarray, Tensor, Tensor]:
+        """One memory on the host as an array and a tensor, and its place on the device."""
+        numbers = np.zeros((2, _POLL_WORDS + 1), np.int64)
+        with torch.inference_mode(False):
+            return numbers, (on_host := torch.from_numpy(numbers)), torch.empty_like(on_host, device=self.device)
 
 
 @contextmanager

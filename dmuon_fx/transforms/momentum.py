@@ -5,7 +5,6 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..modes import carries_derivative
 from ..plan.hyper import Hyper, check_hyper
 from ..plan.stages import LeafView
 from ..runtime.transform import Transform
@@ -21,7 +20,7 @@ def _momentum(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     old = state["m"]
     kept = torch.where(update == 0, old.hardshrink(_IDLE), old)
-    if carries_derivative(old):  # as if nothing were dropped, since every moment starts at zero
+    if leaf.differentiated:  # as if nothing were dropped, since every moment starts at zero
         kept = kept.detach() + (old - old.detach())
     limit = largest(update.dtype, stored_as)
     m = saturate(torch.addcmul(update, momentum, kept), limit, update)

@@ -14,8 +14,8 @@ from ...sharding.buffers import HEADER, Owned
 from ..eligibility import StoredMatrices
 
 _BUFFER, _GRIDS = range(2)
-# A collective holds about an eighth of the SMs, and each may be one of a pair that a product's cluster needs.
-_SPARE_FOR_COLLECTIVES = 1 / 4
+# A collective holds about an eighth of the SMs, and in each GPC it may split a pair that a product's cluster needs.
+_SPARE_FOR_COLLECTIVES = 3 / 16
 
 
 def stored_shape(fusion: Fusion, owned: Owned) -> tuple[int, int] | None:

@@ -1,5 +1,6 @@
 """Takes fusion groups through their rules and matrices, leaf by leaf or in flat buckets."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,9 +20,9 @@ from ...sharding.rounds import Rounds
 from ..matrixwise import map_matrices, stackable, use_of
 from ..reduce import run_reductions
 from ..step import NewState, Step, cast, moved, sums_dtype
-from .batches import batch_shape, map_padded, padded_batches, same_short_sides, tensor_core_batches
+from .batches import batch_shape, map_padded, padded_batches, same_short_sides, small_stacks, tensor_core_batches
 from .exchange import TorchWorker
-from .flat import FlatBucket, flat_buckets
+from .flat import FlatBucket, flat_buckets, in_slices
 from .tensor_cores import orthogonalize_on_tensor_cores
 
 _Sums = dict[tuple[int, int], Tensor]
@@ -107,9 +108,7 @@ class TorchBackend:
         reads = applies or (step.params is not None and any(use.reads_param for use in fusion.before))
         params = {index: joined(step.params or (), bucket.indices)} if reads else step.params
         whole: Any = {"updates": {index: joined(step.updates, bucket.indices)}, "state": state, "params": params}
-        backend = TorchBackend(replace(step, **whole))
-        backend._coefficients = self._coefficients
-        backend.finish(fusion, backend.start(fusion))
+        self._on(replace(step, **whole))._run_elementwise(fusion)
 
         name = "params" if applies else "updates"
         share_out(whole[name][index], getattr(step, name), bucket.indices)
@@ -117,15 +116,22 @@ class TorchBackend:
             share_out(state[first], step.state, slots)
         step.count([slot for slots in counters.values() for slot in slots])
 
+    def _on(self, step: Step) -> "TorchBackend":
+        """For the same step, with other tensors in the place of some leaves'."""
+        backend = TorchBackend(step, self._has_kernels)
+        backend._coefficients = self._coefficients
+        return backend
+
     def _run_each(self, all_fusions: Sequence[Fusion]) -> None:
+        limit = current_workspace_limit()
         for fusion in all_fusions:
             if not fusion.matrix:
-                self.finish(fusion, self.start(fusion))
-        limit = current_workspace_limit()
+                for step in in_slices(self.step, fusion, limit):
+                    (self if step is self.step else self._on(step))._run_elementwise(fusion)
         if self.step.plain and not self._has_kernels:
             batches, all_fusions = tensor_core_batches(all_fusions, limit)
             for fusions in batches:
-                self._run_on_tensor_cores(fusions)
+                self._run_on_tensor_cores(fusions, limit)
         if self.step.plain:
             batches = same_short_sides(all_fusions, limit)
         else:
@@ -136,13 +142,20 @@ class TorchBackend:
         for fusions in stackable([x for x in all_fusions if x.matrix and x.leaf.index not in padded], limit):
             self._run_stacked(fusions, limit)
 
-    def _run_on_tensor_cores(self, fusions: Sequence[Fusion]) -> None:
-        first, shapes = use_of(fusions[0]), list(map(batch_shape, fusions))
-        assert first.stage.schedule
-        inputs = (use_of(x).view.read(self.start(x), use_of(x).blocks[0]) for x in fusions)
-        results = orthogonalize_on_tensor_cores(shapes, inputs, first.stage.schedule, fusions[0].leaf.device)
-        for fusion in fusions:
-            self.finish(fusion, use_of(fusion).view.write(next(results), fusion.leaf.local_shape))
+    def _run_on_tensor_cores(self, fusions: Sequence[Fusion], limit: int) -> None:
+        """A scaling that follows the polar factor goes into its last product."""
+        schedule, device = use_of(fusions[0]).stage.schedule, fusions[0].leaf.device
+        assert schedule
+        stacks = small_stacks(fusions, [self._factor(x.after[0]) if x.after else None for x in fusions], limit)
+        shapes = [batch_shape(*stack) for stack, _ in stacks]
+        inputs = (_join(list(map(self._matrices_of, stack))) for stack, _ in stacks)
+        results = orthogonalize_on_tensor_cores(shapes, inputs, schedule, device)
+        for (stack, factor), result in zip(stacks, results, strict=True):
+            for x, matrices in zip(stack, result(factor or 1.0).chunk(len(stack)), strict=True):
+                self._end(x, x.after[1:] if factor else x.after, use_of(x).view.write(matrices, x.leaf.local_shape))
+
+    def _matrices_of(self, fusion: Fusion) -> Tensor:
+        return use_of(fusion).view.read(self.start(fusion), use_of(fusion).blocks[0])
 
     def _run_padded(self, fusions: Sequence[Fusion]) -> None:
         for fusion, result in zip(fusions, map_padded(fusions, list(map(self.start, fusions))), strict=True):
@@ -173,16 +186,33 @@ class TorchBackend:
 
     def finish(self, fusion: Fusion, update: Tensor) -> None:
         """Takes the matrixwise stage's result to the end of the group."""
+        self._end(fusion, fusion.after, update)
+
+    def _run_elementwise(self, fusion: Fusion) -> None:
+        self._end(fusion, fusion.before, cast(self.step.update_of(fusion.leaf), fusion.leaf.work_dtype))
+
+    def _end(self, fusion: Fusion, uses: Sequence[ElementwiseUse], update: Tensor) -> None:
+        """Runs the group's last rules. A scaling at their end, as by the learning rate, goes into the addition."""
         step, index = self.step, fusion.leaf.index
         if index in step.absent:
             return
-        update = self._apply_rules(fusion.after, fusion.leaf, update)
         if fusion.final and step.applies:
             assert step.params is not None
+            factor = self._factor(uses[-1]) if uses else None
+            update = self._apply_rules(uses[:-1] if factor else uses, fusion.leaf, update)
             step.wrote = True
-            step.params[index].add_(step.unless_skipped(update))
+            step.params[index].add_(step.unless_skipped(update), alpha=factor or 1)
         else:
+            update = self._apply_rules(uses, fusion.leaf, update)
             step.updates[index] = step.unless_skipped(update) if fusion.final else update
+
+    def _factor(self, use: ElementwiseUse) -> float | None:
+        """What a rule multiplies the update by, if it does no more and the host knows the number."""
+        if not (self.step.plain and len(use.parts) == 1 and (scaling := use.parts[0].formula.scaling)):
+            return None
+        keywords = {f"hyper.{k}": x for k, x in use.stage.keywords(self.step.hyper[use.position]).items()}
+        numbers: list[Any] = [scaling[0], *map(keywords.get, scaling[1])]
+        return math.prod(numbers) if all(isinstance(x, float) for x in numbers) else None
 
     def _apply_rules(
         self, uses: Sequence[ElementwiseUse], leaf: Leaf, update: Tensor, read: _Sums | None = None
@@ -198,17 +228,22 @@ class TorchBackend:
                     use, leaf, update, param, self._riding.setdefault(use.position, {}) if read is None else read
                 )
                 continue
+            if factor := self._factor(use):  # a number is quicker to multiply by than a tensor on the device
+                update = update if factor == 1 else update * factor
+                continue
             param = update if param is None else cast(param, dtype)
             count = update if use.count_slot is None else step.state[use.count_slot].to(dtype)
             # A rule may return its old state, which a step in place is about to overwrite.
-            copy = step.in_place and use.returns_state
-            state = {name: cast(step.state[slot], dtype, copy) for name, slot in use.slots.items()}
+            copies = step.in_place and use.returns_state
+            state = {name: cast(step.state[slot], dtype, copies) for name, slot in use.slots.items()}
             keywords = step.keywords(use.position, use.stage.keywords(step.hyper[use.position]), dtype, leaf.device)
             keywords |= {name: self._coefficient(use, name, leaf) for name in use.coefficients}
             results = []
             for part in use.parts:
                 span = part if len(use.parts) > 1 else None
-                view = LeafView(_rows(param, span), count, leaf.shape, leaf.dtype, part.matrix_shape)
+                view = LeafView(
+                    _rows(param, span), count, leaf.shape, leaf.dtype, part.matrix_shape, step.differentiated
+                )
                 sliced = {name: _rows(value, span) for name, value in state.items()}
                 results.append(use.stage.rule(_rows(update, span), sliced, view, **keywords, **use.stage.options))
             update = cast(_join([result[0] for result in results]), dtype)

@@ -4,7 +4,10 @@ Each batch costs many operations, and on a GPU waits milliseconds for its Choles
 into one: rows and columns of zeros stay zero and change nothing else, in the results or their derivatives.
 """
 
+import math
 from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,9 +18,12 @@ from ...plan.plan import Fusion
 from ..matrixwise import most_elements, use_of
 from .tensor_cores import scratch_bytes, suits_tensor_cores
 
+T = TypeVar("T")
+
 # A batch's count · short² · long, up to which its products take less time than another batch's operations would.
 _SMALL_ON_CPU = 1 << 18
 _SMALL_ON_GPU = 1 << 30
+_MOST_STACKED = 3 << 22  # elements
 _MOST_PADDED = 1 << 27  # elements; copying more takes longer than the wait that it saves
 
 
@@ -29,11 +35,21 @@ def tensor_core_batches(fusions: Sequence[Fusion], limit: int) -> tuple[list[lis
         if schedule and suits_tensor_cores(batch_shape(first), first.leaf.work_dtype, first.leaf.device):
             batches.append([])
             for fusion in sorted(group, key=lambda fusion: batch_shape(fusion)[1:]):
-                if batches[-1] and scratch_bytes(list(map(batch_shape, [*batches[-1], fusion])), schedule) > limit:
+                shapes = list(map(batch_shape, [*batches[-1], fusion]))
+                if batches[-1] and scratch_bytes(shapes, schedule, _most_stacked(limit)) > limit:
                     batches.append([])
                 batches[-1].append(fusion)
     taken = {fusion.leaf.index for batch in batches for fusion in batch}
     return batches, [fusion for fusion in fusions if fusion.leaf.index not in taken]
+
+
+def small_stacks(fusions: Sequence[Fusion], keys: Sequence[T], limit: int) -> list[tuple[list[Fusion], T]]:
+    """Neighbours with one shape and key, joined while copying them takes less time than operations of their own."""
+    stacks = []
+    for (shape, key), pairs in groupby(zip(fusions, keys, strict=True), lambda x: (batch_shape(x[0]), x[1])):
+        alike, size = [fusion for fusion, _ in pairs], max(1, _most_stacked(limit) // math.prod(shape))
+        stacks += [(alike[i : i + size], key) for i in range(0, len(alike), size)]
+    return stacks
 
 
 def same_short_sides(fusions: Sequence[Fusion], limit: int) -> list[list[Fusion]]:
@@ -85,9 +101,13 @@ def map_padded(fusions: Sequence[Fusion], updates: Sequence[Tensor]) -> list[Ten
     return results
 
 
-def batch_shape(fusion: Fusion) -> tuple[int, int, int]:
-    (block,) = use_of(fusion).blocks
-    return block.count, block.rows, block.cols
+def _most_stacked(limit: int) -> int:
+    return min(_MOST_STACKED, limit // 64)
+
+
+def batch_shape(*alike: Fusion) -> tuple[int, int, int]:
+    (block,) = use_of(alike[0]).blocks
+    return len(alike) * block.count, block.rows, block.cols
 
 
 def _sides(fusion: Fusion) -> tuple[int, int, int]:

@@ -9,7 +9,8 @@ from torch import Tensor
 from ...modes import rounds_float32
 from .half import split_product
 
-_PANEL = 256
+_PANEL = 128
+_LEAST_BATCH = 9  # torch solves a smaller batch matrix by matrix, which takes several times as long
 # From this side on, three products on tensor cores and their splitting take less time than one in float32.
 _SPLIT_FROM = 1024
 
@@ -30,7 +31,8 @@ def inverse_factor(a: Tensor) -> Tensor:
 def _inverse_block(a: Tensor) -> Tensor:
     factor = torch.linalg.cholesky_ex(a).L.to(torch.float64 if rounds_float32(a.device.type) else a.dtype)
     identity = torch.eye(a.shape[-1], dtype=factor.dtype, device=a.device)
-    return torch.linalg.solve_triangular(factor, identity, upper=False)
+    factor = factor.repeat(-(-_LEAST_BATCH // len(a)), 1, 1) if 2 < len(a) < _LEAST_BATCH else factor
+    return torch.linalg.solve_triangular(factor, identity, upper=False)[: len(a)]
 
 
 def _invert_(w: Tensor) -> None:

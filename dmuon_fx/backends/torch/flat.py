@@ -1,13 +1,15 @@
-"""Flat buckets: small leaves that compute the same formulas, which torch operations can take as one long vector."""
+"""Brings leaves to a size that suits torch operations: small ones join in flat buckets, and huge ones are sliced."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from ...kernels.pointwise.formula import Formula
 from ...kernels.pointwise.operations import OPERATIONS
 from ...plan.plan import Fusion, Pass
+from ..step import Step
 
 # Beyond this many elements, copying a leaf into a bucket costs more than operations of its own.
 _SMALL = 1 << 14
@@ -56,6 +58,30 @@ def flat_buckets(phase: Pass, limit: int) -> tuple[list[FlatBucket], tuple[Fusio
         rest += [group[0] for group in groups if len(group) == 1]
         by_limit[limit] = [FlatBucket(group) for group in groups if len(group) > 1], tuple(rest)
     return by_limit[limit]
+
+
+def in_slices(step: Step, fusion: Fusion, limit: int) -> Iterator[Step]:
+    """The step with some rows of an elementwise group's tensors at a time, so that its work fits `limit` bytes."""
+    leaf, uses = fusion.leaf, fusion.before
+    most = max(_BUCKET, limit // _COPIES // leaf.work_dtype.itemsize)
+    writes_in_place = step.plain and step.applies and fusion.final
+    if (
+        leaf.local_shape.numel() <= most
+        or not writes_in_place
+        or any(len(x.parts) > 1 or x.entries or x.terms for x in uses)
+    ):
+        yield step
+        return
+    assert step.params
+    step.wrote, height = True, max(1, most // leaf.local_shape[1:].numel())
+    for start in range(0, leaf.local_shape[0], height):
+        rows, is_last = slice(start, start + height), start + height >= leaf.local_shape[0]
+        state = {slot: step.state[slot][rows] for use in uses for slot in use.slots.values()}
+        counters = [use.count_slot for use in uses if use.count_slot is not None]
+        state |= {slot: step.state[slot] if is_last else step.state[slot].clone() for slot in counters}
+        pools = {"updates": step.update_of(leaf), "params": step.params[leaf.index]}
+        own: Any = {name: {leaf.index: x[rows]} for name, x in pools.items()}
+        yield replace(step, state=state, **own)  # type: ignore[arg-type]
 
 
 def _kind(fusion: Fusion, spelled: dict[Formula, str | None]) -> object:

@@ -129,7 +129,7 @@ def orthogonalize_with_torch(x: Tensor, schedule: Schedule, plain: bool = False,
     if device == "meta":
         return torch.empty_like(x)
     if plain and suits_tensor_cores(x.shape, x.dtype, x.device):
-        return next(orthogonalize_on_tensor_cores([x.shape], [x], schedule, x.device)).to(x.dtype)
+        return orthogonalize_on_tensor_cores([x.shape], [x], schedule, x.device)[0]().to(x.dtype)
     # No setting touches float64, and autocast would still reach a backward pass that runs inside it.
     wide = x.dtype == torch.float64 or rounds_float32(device) or (not plain and torch.is_autocast_enabled(device))
     dtype = torch.float64 if wide and has_float64(x.device) else torch.float32

@@ -4,8 +4,9 @@ Operands are fp16 and sums are float32. The safeguards are those of the kernels;
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -23,27 +24,30 @@ Shape = Sequence[int]
 SHORTEST_SIDE = 641
 # A flushed sum is bound by memory, so only one triangle is computed, in bands of this many rows.
 _BAND = 512
-_ACCUMULATED = 1 << 40
 _DITHERED_BELOW = 1 / 32  # of the diagonal
 _GOLDEN_RATIO = 0.6180339887
+_LEAST_FLOAT32 = 2.0**-149
 
 
 def suits_tensor_cores(shape: Shape, dtype: torch.dtype, device: torch.device) -> bool:
     return min(shape[-2:]) >= SHORTEST_SIDE and dtype != torch.float64 and has_tensor_cores(architecture_of(device))
 
 
-def scratch_bytes(shapes: Sequence[Shape], schedule: Schedule) -> int:
-    """At the peak, which is either among the squares or in the elementwise work on the largest input."""
+def scratch_bytes(shapes: Sequence[Shape], schedule: Schedule, stacked: int) -> int:
+    """At the peak: among the squares, or in the elementwise work on the largest input or on `stacked` elements."""
     sizes = [count * rows * cols for count, rows, cols in shapes]
     squares = sum(count * min(rows, cols) ** 2 for count, rows, cols in shapes)
     stacks = 1 if schedule.rational and len(schedule.quintics) == 1 else 2
-    return 2 * stacks * sum(sizes) + max(16 * squares, 2 * squares + 24 * max(sizes))
+    return 2 * stacks * sum(sizes) + max(15 * squares, 2 * squares + 24 * max(stacked, *sizes))
 
 
 def orthogonalize_on_tensor_cores(
     shapes: Sequence[Shape], inputs: Iterable[Tensor], schedule: Schedule, device: torch.device
-) -> Iterator[Tensor]:
-    """For batches with one short side. Only one input, or one float32 result, needs to exist at a time."""
+) -> list[Callable[..., Tensor]]:
+    """For batches with one short side. Only one input, or one result, needs to exist at a time.
+
+    For each batch it returns a function that makes the float32 result, times an optional factor.
+    """
     runs = [(sides, [shape[0] for shape in alike]) for sides, alike in groupby(shapes, key=lambda shape: shape[1:])]
     x = Stacks([torch.empty(sum(counts), *sides, dtype=torch.float16, device=device) for sides, counts in runs])
 
@@ -54,17 +58,19 @@ def orthogonalize_on_tensor_cores(
     with torch.autocast(device.type, enabled=False):
         x = polar(HalfProducts(), x, schedule)
     assert x.pending is not None
-    return map(_times, x.pending.split([shape[0] for shape in shapes]), by_input(x))
+    squares = x.pending.split([shape[0] for shape in shapes])
+    return [partial(_times, q, values) for q, values in zip(squares, by_input(x), strict=True)]
 
 
 def _narrow(x: Tensor, out: Tensor) -> None:
     peak = torch.linalg.vector_norm(x, torch.inf, (-2, -1), keepdim=True).float()
-    torch.div(x, peak.masked_fill_(peak == 0, torch.inf), out=out)
+    torch.div(x, peak.clamp_min_(_LEAST_FLOAT32), out=out)
 
 
-def _times(q: Tensor, x: Tensor) -> Tensor:
+def _times(q: Tensor, x: Tensor, factor: float = 1.0) -> Tensor:
     """`QX` on the short side. It keeps `x`'s layout, so that a tall matrix is never transposed in memory."""
-    return product(x, q.mT) if _is_tall(x) else product(q, x)
+    operands = (x, q.mT) if _is_tall(x) else (q, x)
+    return add_product(torch.empty_like(x, dtype=torch.float32), *operands, alpha=factor)
 
 
 def _is_tall(x: Tensor) -> bool:
@@ -138,9 +144,7 @@ def _flushed_gram(out: Tensor, x: Tensor) -> None:
     side = x.shape[1]
     for start in range(0, side, _BAND):
         rows, cols = slice(start, start + _BAND), slice(start + _BAND)
-        count = max(1, _ACCUMULATED // (_BAND * (start + _BAND)))
-        for own, y in zip(out.split(count), x.split(count), strict=True):
-            add_product(own[:, rows, cols], y[:, rows], y[:, cols].mT, flush=True)
+        add_product(out[:, rows, cols], x[:, rows], x[:, cols].mT, flush=True)
         out[:, :start, rows] = out[:, rows, :start].mT
 
 

@@ -1,5 +1,6 @@
 """Straight-line elementwise programs: what a traced rule is, and what a kernel is generated from."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -43,6 +44,20 @@ class Formula:
         if op and op.name == "mul" and all(isinstance(arg, Value) for arg in op.args):
             return op.args
         return (op.args[0],) * 2 if op and op.name == "pow" and op.args[1] == 2 else (value,)
+
+    @cached_property
+    def scaling(self) -> tuple[float, tuple[str, ...]] | None:
+        """If all that it does is to multiply the update: by which constant, and by which further inputs."""
+        products: dict[str, tuple[float, tuple[str, ...]]] = {name: (1.0, (name,)) for name in self.inputs}
+        for op in self.ops:
+            if op.name not in ("mul", "neg") or op.dtype != torch.float32:
+                return None
+            parts = [products[x.name] if isinstance(x, Value) else (x, ()) for x in op.args]
+            constant = math.prod(x for x, _ in parts) * (-1 if op.name == "neg" else 1)
+            products[op.result] = constant, sum((names for _, names in parts), ())
+        constant, names = products[self.outputs["update"].name]
+        is_all = len(self.outputs) == names.count("update") == 1 and self.inputs == set(names)
+        return (constant, tuple(name for name in names if name != "update")) if is_all else None
 
     def squared_input(self, output: str) -> str | None:
         """The input whose square this output is, if any."""
