@@ -64,6 +64,11 @@ def _on_backend(backend: str, params: Params) -> Work:
     return forced
 
 
+def _without_float64(params: Params) -> Work:
+    """Torch operations, as on a device that has no float64 for the clip's sums."""
+    return mock.patch("dmuon_fx.backends.step.has_float64", lambda device: False)(_on_backend("torch", params))
+
+
 def _new_gradients(params: Params) -> Work:
     """Each step gets tensor objects that no step has seen, at other addresses than the step before."""
     tx, first = recipe(), grads_of(params)
@@ -113,21 +118,22 @@ VARIANTS: dict[str, Callable[[Params], Work]] = {
     "normuon": lambda params: in_place(recipe(normuon_beta=0.95), params),
     "hyperball": _hyperball,
     "centred": _centred,
-    "monitored": lambda params: in_place(fx.monitor(recipe()), params),
     "normuon-in-out": partial(_rearranged, "proj.weight", fx.Rearrange("i o -> o i"), normuon_beta=0.95),
     "transposed": _transposed,
     "heads-by-rows": partial(_rearranged, _QKV, fx.Rearrange("(heads d) i -> heads d i", d=128)),
     "heads-by-columns": partial(_rearranged, "o_proj.weight", fx.Rearrange("o (heads d) -> heads o d", d=128)),
-    "torch": partial(_on_backend, "torch"),
 }
 OURS: dict[str, Callable[[Params], Work]] = {
     "step_": partial(in_place, recipe()),
     "new-gradients": _new_gradients,
     "user-stage": partial(in_place, recipe(fx.elementwise(_clamp, limit=0.5))),
     "optimizer": partial(scheduled, recipe()),
+    "monitored": lambda params: in_place(fx.monitor(recipe()), params),
+    "monitored-by-label": lambda params: in_place(fx.monitor(recipe(), fx.muon_labels), params),
     "update": partial(pure, recipe()),
     "polar-express": partial(in_place, recipe(schedule=fx.POLAR_EXPRESS)),
     "triton": partial(_on_backend, "triton"),
+    "torch": _without_float64,
     **VARIANTS,
 }
 GRAM = "gram-newton-schulz"

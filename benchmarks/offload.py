@@ -11,9 +11,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 import dmuon_fx as fx
 
 from .measure import milliseconds, print_table
-from .workloads import WORKLOADS, Shapes, decoder, random_tree
+from .workloads import MODELS, Shapes, random_tree
 
-MODELS = WORKLOADS | {"llama-276m": decoder(16, 1024, 1024, 256, 4096, vocabulary=32000)}
 RECIPE = fx.chain(fx.segment_clip(1.0), fx.muon(3e-4, weight_decay=0.1))
 CHAINS = {"clip and Muon": RECIPE, "AdamW": fx.adamw_update(3e-4)}
 _time = partial(milliseconds, repeats=7, warm_up=3)
@@ -50,7 +49,7 @@ def offloaded_model(shapes: Shapes) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["gpt2-124m", "llama-276m"], help=f"of {list(MODELS)}")
+    parser.add_argument("models", nargs="*", default=["gpt2-124m", "llama-284m"], help=f"of {list(MODELS)}")
     models = parser.parse_args().models
     torch.cuda.set_device(0)
     header = ["model", "chain", "state on the GPU, ms", "offloaded, ms", "host, GB", "device, MB", "GB/s each way"]

@@ -41,7 +41,7 @@ from .contenders import (
 )
 from .measure import print_table
 from .workers import Memory, Worker
-from .workloads import WORKLOADS, Shapes, gpt2, mlp
+from .workloads import MODELS, WORKLOADS, Shapes, gpt2, mlp
 
 COLUMNS = {
     "ms": "Wall time, ms",
@@ -56,8 +56,9 @@ COLUMNS = {
 _CONTEXT = 0.7e9  # GPU memory that a process takes just by using CUDA
 _SAME_KERNELS = ("new-gradients", "optimizer")  # as step_
 _COMPARED, _ALTERNATIONS = (BASELINE, "step_"), 3
-_QUICK = ("step_", "optimizer", "triton", *VARIANTS)
-_VARIED = ("gpt2-124m", "qwen3-0.6b")  # the variants need attention layers, and small models show their costs most
+_QUICK = ("step_", "optimizer", "triton", "torch", "monitored", *VARIANTS)
+# The variants need attention layers, and small models show their costs most.
+_VARIED = ("gpt2-124m", "llama-284m", "qwen3-0.6b")
 
 
 class Benchmark:
@@ -189,7 +190,7 @@ class Benchmark:
         muon, adamw = elements(self.workloads[workload])
         moments = 4 * muon + 8 * adamw
         extra = {GRAM: 6 * muon, "update": moments + 8 * (muon + adamw), "new-gradients": 4 * (muon + adamw)}
-        extra |= dict.fromkeys(VARIANTS, 4 * muon)
+        extra |= dict.fromkeys([*VARIANTS, "torch"], 4 * muon)
         return _CONTEXT + 8 * (muon + adamw) + moments + min(10 * muon, 2**32) + extra.get(name, 0)
 
     def _try(self, worker: Worker, measurement: Callable[..., Result], name: str, workload: str) -> Result | None:
@@ -258,7 +259,7 @@ def _describe_gpu() -> tuple[float, str]:
 
 def main() -> None:
     usual = WORKLOADS | {"mlp": mlp(784, 512, 512, 10)}
-    known = usual | {"tiny": gpt2(2, 128, vocabulary=256, positions=64)}
+    known = usual | MODELS | {"tiny": gpt2(2, 128, vocabulary=256, positions=64)}
     offered = [name for name in CONTENDERS if name != BASELINE]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=known, default=list(usual))

@@ -69,6 +69,7 @@ WORKLOADS = {
     "llama-8b-rank": decoder(4, 4096, 4096, 1024, 14336),  # an eighth of the layers: one rank's share on 8 GPUs
     "moe-rank": decoder(8, 2048, 4096, 512, 768, experts=16),  # the experts that are local to one rank
 }
+MODELS = WORKLOADS | {"llama-284m": decoder(16, 1024, 1024, 512, 4096, vocabulary=32000)}
 
 
 def random_tree(shapes: Shapes, device: str = "cuda", dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
