@@ -1,6 +1,7 @@
 """An elementwise rule that uses every operation that the generated passes know."""
 
 import torch
+from torch.nn.functional import hardtanh
 
 
 def every_operation(update, state, leaf):
@@ -14,7 +15,7 @@ def every_operation(update, state, leaf):
         *((size * 1e-5).log1p() * 1e5, x.floor(), x.ceil(), x.sin(), x.cos(), x.erf(), x.sigmoid(), x.tanh()),
         *(x.sign(), x.sgn(), x.relu(), x.maximum(y), x.minimum(y), x.clamp(-1, 0.5), x.clamp_min(0), x.clamp_max(0)),
         *(torch.where(mask, x, 2.0), x.masked_fill(x == y, 4), mask * y, x.half().float(), x.clone(), x.detach()),
-        *(x.hardshrink(), x.hardshrink(0.1)),
+        *(x.hardshrink(), x.hardshrink(0.1), hardtanh(x), hardtanh(x, -0.2), hardtanh(x, -2.0, 0.3)),
         *(
             torch.zeros_like(x),
             torch.ones_like(x),

@@ -148,6 +148,11 @@ class Step:
             return
         amount = 1 if self.skip is None or self.known_taken else self.skip if skipped else ~self.skip
         self.wrote |= self.in_place
+        if self.in_place and self.plain and len(slots) > 1:  # those of a flat bucket, which lie on one device
+            counters = [self.state[slot] for slot in slots]
+            each = amount if isinstance(amount, int) else [amount.to(counters[0])] * len(slots)
+            torch._foreach_add_(counters, each)
+            return
         for slot in slots:
             own = amount if isinstance(amount, int) else moved(amount, self.state[slot].device)
             self.state[slot] = self.state[slot].add_(own) if self.in_place else self.state[slot] + own

@@ -71,6 +71,12 @@ class ElementwiseUse:
         return any("param" in part.formula.inputs for part in self.parts)
 
     @cached_property
+    def is_norm(self) -> bool:
+        """Whether its one term is the update's square, summed over the leaf."""
+        squared = [self.parts[0].formula.squared_input(f"term.{name}") for name in self.terms]
+        return not self.entries and squared == ["update"]
+
+    @cached_property
     def returns_state(self) -> bool:
         """Whether any of the rule's results may be the very state that it was given."""
         return any(value.name.startswith("state.") for value in self.parts[0].formula.outputs.values())
@@ -132,9 +138,7 @@ class Fusion:
     @property
     def is_norm(self) -> bool:
         """Of a read's group: whether all that it does is to sum the squares of the leaf's update."""
-        (use, *others) = self.before
-        squared = [use.parts[0].formula.squared_input(f"term.{name}") for name in use.terms]
-        return not others and not use.entries and squared == ["update"]
+        return len(self.before) == 1 and self.before[0].is_norm
 
 
 @dataclass(frozen=True, eq=False)

@@ -62,6 +62,7 @@ class Signature:
     def __init__(self, values: Sequence[Any]) -> None:
         self.values = values
         self._local: list[Any] | None = None
+        self._described: list[Any] | None = None
 
     @property
     def local(self) -> list[Any]:
@@ -69,6 +70,12 @@ class Signature:
         if self._local is None:
             self._local = dtensor.unwrap(self.values)
         return self._local
+
+    @property
+    def described(self) -> list[Any]:
+        if self._described is None:
+            self._described = list(map(_describe, self.values))
+        return self._described
 
     def seal(self, are_params: bool = False) -> "Signature":
         """Lets go of the tensors, which must be strided."""
@@ -93,7 +100,7 @@ class Signature:
         if self._transformed != is_transformed() or (self._placed and self._placed != self._placements(values)):
             return False
         if self._guards is None:
-            return self._forms == list(map(_describe, values))
+            return self._forms == new.described
         if self._placed:
             values = new.local
         if self._gaps.positions:
@@ -152,7 +159,7 @@ class GradientSignature:
             return False
         present = list(compress(new.values, pattern))
         guarded = not self._transformed and all(map(TensorGuards.check, compress(self._guards, pattern), present))
-        if not (guarded or all(x == _describe(y) for x, y in zip(compress(self.forms, pattern), present, strict=True))):
+        if not (guarded or list(compress(self.forms, pattern)) == list(compress(new.described, pattern))):
             return False
         if pattern == self._last_pattern:  # it has settled, and one guard for all is twice as quick
             self._usual = Signature(new.values).seal()

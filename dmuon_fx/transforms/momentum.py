@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.nn.functional import hardtanh
 
 from ..plan.hyper import Hyper, check_hyper
 from ..plan.stages import LeafView
@@ -18,13 +19,13 @@ _IDLE = 1e-8
 def _momentum(
     update: Tensor, state: Mapping[str, Tensor], leaf: LeafView, momentum: Tensor, nesterov: bool, stored_as: str | None
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    old = state["m"]
+    old = state["m"].detach() if leaf.differentiated else state["m"]
     kept = torch.where(update == 0, old.hardshrink(_IDLE), old)
-    if leaf.differentiated:  # as if nothing were dropped, since every moment starts at zero
-        kept = kept.detach() + (old - old.detach())
+    if leaf.differentiated:  # the derivative is as if nothing were dropped, since every moment starts at zero
+        kept = state["m"] + (kept - old)
     limit = largest(update.dtype, stored_as)
     m = saturate(torch.addcmul(update, momentum, kept), limit, update)
-    direction = torch.addcmul(update, momentum, m).clamp(-limit, limit) if nesterov else m
+    direction = hardtanh(torch.addcmul(update, momentum, m), -limit, limit) if nesterov else m
     return direction, {"m": round_unbiased(m, leaf.count) if stored_as == "bfloat16" else m}
 
 
@@ -39,7 +40,8 @@ def momentum(
 
 def saturate(x: Tensor, limit: float, gradient: Tensor) -> Tensor:
     """`x` clamped to `±limit`, so that finite gradients leave finite state. A non-finite gradient still gives NaN."""
-    return torch.add(x.clamp(-limit, limit), gradient, alpha=0)
+    # hardtanh is a clamp whose derivative takes one operation, not five.
+    return torch.add(hardtanh(x, -limit, limit), gradient.detach(), alpha=0)
 
 
 def largest(dtype: torch.dtype, stored_as: str | None) -> float:

@@ -35,8 +35,6 @@ class TorchBackend:
         self.step, self._has_kernels = step, has_kernels
         self._coefficients: dict[tuple[object, ...], Tensor] = {}
         self._riding: dict[int, _Sums] = {}
-        self._squared_norms: dict[int, Tensor] = {}
-        """By a tensor's id, for the read under way."""
 
     def phases(self) -> Sequence[Phase]:
         return self.step.plan.phases
@@ -46,12 +44,29 @@ class TorchBackend:
 
     def sums(self, read: Read) -> Tensor:
         sums: _Sums = {}
-        direct = [self._input_of(x) for x in read.fusions if self._sums_squares(x.before[0], x.leaf)]
-        self._squared_norms = _squared_norms(direct)
+        norms: dict[torch.device, list[Fusion]] = {}
         for fusion in read.fusions:
-            self._apply_rules(fusion.before, fusion.leaf, self._input_of(fusion), sums)
-        self._squared_norms = {}
+            if fusion.is_norm and read.over_leaves:
+                norms.setdefault(fusion.leaf.device, []).append(fusion)
+            else:
+                self._apply_rules(fusion.before, fusion.leaf, self._input_of(fusion), sums)
+        for own in norms.values():
+            squares = self._squared_norms([self.step.update_of(fusion.leaf) for fusion in own])
+            places = [(row, x.before[0].first) for x in own for row in x.before[0].terms.values()]
+            if read.shape == (1, len(own)) and places == [(0, i) for i in range(len(own))]:
+                return moved(squares, self.step.plan.device)[None]
+            sums |= zip(places, squares.split(1), strict=True)
         return self._joined_sums(sums, read)
+
+    def _squared_norms(self, tensors: list[Tensor]) -> Tensor:
+        """Of tensors on one device, in as few operations as the step allows. A GPU's norm makes no wide copy."""
+        wide, on_gpu = sums_dtype(tensors[0].device), tensors[0].is_cuda
+        if self.step.plain and on_gpu:
+            return torch.stack(torch._foreach_norm(tensors, 2, dtype=wide)).square()
+        if not self.step.differentiated and on_gpu:
+            return torch.stack([torch.linalg.vector_norm(x, dtype=wide) for x in tensors]).square()
+        # A norm has no second derivative at zero.
+        return torch.stack([(y := cast(x, wide)).mul(y).sum() for x in tensors])
 
     def _joined_sums(self, sums: _Sums, read: Read) -> Tensor:
         device, parts, end = self.step.plan.device, [], 0
@@ -70,15 +85,16 @@ class TorchBackend:
             self.step.add_sums(position, self._joined_sums(sums, self.step.plan.riding[position]))
 
     def run_pass(self, phase: Pass) -> None:
-        step, rest = self.step, phase.fusions
+        step, buckets, rest = self.step, list[FlatBucket](), phase.fusions
         if not is_traced() and (step.plain or not step.in_place):  # a compiler fuses better than flat buckets do
             buckets, rest = flat_buckets(phase, current_workspace_limit())
-            for bucket in buckets:
-                if step.absent and not step.absent.isdisjoint(bucket.indices):
-                    bucket = FlatBucket(tuple(x for x in bucket.fusions if x.leaf.index not in step.absent))
-                if bucket.fusions:
-                    self._run_flat(bucket)
+        # The large leaves come first, so that the device works while the host goes through the small ones.
         self._run_each([fusion for fusion in rest if fusion.leaf.index not in step.absent])
+        for bucket in buckets:
+            if step.absent and not step.absent.isdisjoint(bucket.indices):
+                bucket = FlatBucket(tuple(x for x in bucket.fusions if x.leaf.index not in step.absent))
+            if bucket.fusions:
+                self._run_flat(bucket)
         self.hand_over_sums()
 
     def _run_flat(self, bucket: FlatBucket) -> None:
@@ -263,18 +279,11 @@ class TorchBackend:
             self._coefficients[id(values),] = values  # so that its id stays its own
         return self._coefficients[key]
 
-    def _sums_squares(self, use: ElementwiseUse, leaf: Leaf) -> bool:
-        """Whether its terms are all the update's squared norm, which a GPU can take with no wide copy."""
-        if not (use.terms and use.entries is None and self.step.plain and leaf.device.type == "cuda"):
-            return False
-        return all(use.parts[0].formula.squared_input(f"term.{name}") == "update" for name in use.terms)
-
     def _add_sums(self, use: ElementwiseUse, leaf: Leaf, update: Tensor, param: Tensor | None, sums: _Sums) -> None:
         """Terms are computed in the sums' dtype, where a square of a large finite value is finite."""
         wide = sums_dtype(leaf.device)
-        if self._sums_squares(use, leaf):
-            known = self._squared_norms if id(update) in self._squared_norms else _squared_norms([update])
-            values = dict.fromkeys(use.terms, known[id(update)])
+        if use.is_norm and self.step.plain:
+            values = dict.fromkeys(use.terms, self._squared_norms([update]))
         else:
             update = cast(update, wide)
             view = LeafView(update if param is None else cast(param, wide), update, leaf.shape, leaf.dtype)
@@ -283,16 +292,6 @@ class TorchBackend:
         for name, row in use.terms.items():
             key = (row, use.first)
             sums[key] = sums[key] + moved(values[name], sums[key].device) if key in sums else values[name]
-
-
-def _squared_norms(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
-    """By id, each as a vector of one. They take a few launches in all."""
-    squares: dict[int, Tensor] = {}
-    for device in {x.device for x in tensors}:
-        own = [x for x in tensors if x.device == device]
-        norms = torch.stack(torch._foreach_norm(own, 2, dtype=sums_dtype(device)))
-        squares.update(zip(map(id, own), norms.square().split(1), strict=True))
-    return squares
 
 
 def _rows(x: Tensor, span: Part | Block | None) -> Tensor:

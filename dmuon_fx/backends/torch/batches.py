@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from ...modes import vmap_size
 from ...plan.plan import Fusion
 from ..matrixwise import most_elements, use_of
-from .tensor_cores import scratch_bytes, suits_tensor_cores
+from .tensor_cores import how_many_fit, suits_tensor_cores
 
 T = TypeVar("T")
 
@@ -33,12 +33,12 @@ def tensor_core_batches(fusions: Sequence[Fusion], limit: int) -> tuple[list[lis
     for group in _alike(fusions, by_short_side=True):
         first, schedule = group[0], use_of(group[0]).stage.schedule
         if schedule and suits_tensor_cores(batch_shape(first), first.leaf.work_dtype, first.leaf.device):
-            batches.append([])
-            for fusion in sorted(group, key=lambda fusion: batch_shape(fusion)[1:]):
-                shapes = list(map(batch_shape, [*batches[-1], fusion]))
-                if batches[-1] and scratch_bytes(shapes, schedule, _most_stacked(limit)) > limit:
-                    batches.append([])
-                batches[-1].append(fusion)
+            group = sorted(group, key=lambda fusion: batch_shape(fusion)[1:])
+            shapes = list(map(batch_shape, group))
+            while group:
+                count = how_many_fit(shapes, schedule, limit, _most_stacked(limit))
+                batches.append(group[:count])
+                group, shapes = group[count:], shapes[count:]
     taken = {fusion.leaf.index for batch in batches for fusion in batch}
     return batches, [fusion for fusion in fusions if fusion.leaf.index not in taken]
 

@@ -33,12 +33,18 @@ def suits_tensor_cores(shape: Shape, dtype: torch.dtype, device: torch.device) -
     return min(shape[-2:]) >= SHORTEST_SIDE and dtype != torch.float64 and has_tensor_cores(architecture_of(device))
 
 
-def scratch_bytes(shapes: Sequence[Shape], schedule: Schedule, stacked: int) -> int:
-    """At the peak: among the squares, or in the elementwise work on the largest input or on `stacked` elements."""
-    sizes = [count * rows * cols for count, rows, cols in shapes]
-    squares = sum(count * min(rows, cols) ** 2 for count, rows, cols in shapes)
-    stacks = 1 if schedule.rational and len(schedule.quintics) == 1 else 2
-    return 2 * stacks * sum(sizes) + max(15 * squares, 2 * squares + 24 * max(stacked, *sizes))
+def how_many_fit(shapes: Sequence[Shape], schedule: Schedule, limit: int, stacked: int) -> int:
+    """From the front, in `limit` bytes, but at least one.
+
+    The peak is among the squares, or in the elementwise work on the largest input or on `stacked` elements.
+    """
+    copies, held, squares = 1 if schedule.rational and len(schedule.quintics) == 1 else 2, 0, 0
+    for i, (count, rows, cols) in enumerate(shapes):
+        held, squares = held + 2 * copies * count * rows * cols, squares + count * min(rows, cols) ** 2
+        stacked = max(stacked, count * rows * cols)
+        if i and held + max(15 * squares, 2 * squares + 24 * stacked) > limit:
+            return i
+    return len(shapes)
 
 
 def orthogonalize_on_tensor_cores(
@@ -129,8 +135,11 @@ class HalfProducts:
         """Takes `BA`, so that `A`, whose rows may be stretched, is the first to meet `X`."""
         if len(addends) == 1 and not shift and not to_apply:
             return torch.baddbmm(addends[0][1], b, a, beta=addends[0][0], alpha=scale)
-        total = add_product(torch.empty_like(a, dtype=torch.float32), b, a, alpha=scale)
-        for weight, addend in addends:
+        (beta, total), *others = addends
+        if total.dtype != torch.float32:  # else it is the Gram matrix, and this is its last use
+            beta, total, others = 0.0, torch.empty_like(a, dtype=torch.float32), list(addends)
+        add_product(total, b, a, beta, scale)
+        for weight, addend in others:
             total.add_(addend, alpha=weight)
         _diagonal(total).add_(shift)
         return total if to_apply else total.half()

@@ -49,6 +49,7 @@ OPERATIONS: dict[str, Callable[..., str]] = {
     "maximum": lambda a, b: _clamp(a, min=b),
     "minimum": lambda a, b: _clamp(a, max=b),
     **_named("clamp clamp_min", _clamp),
+    "hardtanh": lambda a, min_val="-1.0", max_val="1.0": _clamp(a, min_val, max_val),
     "clamp_max": lambda a, max: _clamp(a, max=max),
     "where": lambda mask, a, b: f"tl.where({mask} != 0, {a}, {b})",
     "masked_fill": lambda a, mask, value: f"tl.where({mask} != 0, {value}, {a})",
