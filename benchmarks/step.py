@@ -55,7 +55,7 @@ COLUMNS = {
 }
 _CONTEXT = 0.7e9  # GPU memory that a process takes just by using CUDA
 _SAME_KERNELS = ("new-gradients", "optimizer")  # as step_
-_COMPARED, _ALTERNATIONS = (BASELINE, "step_"), 3
+_COMPARED, _ALTERNATIONS = (BASELINE, "step_"), 2
 _QUICK = ("step_", "optimizer", "triton", "torch", "monitored", *VARIANTS)
 # The variants need attention layers, and small models show their costs most.
 _VARIED = ("gpt2-124m", "llama-284m", "qwen3-0.6b")
@@ -162,17 +162,22 @@ class Benchmark:
         for workload in self.workloads:
             pair = {name: x for x, names, of in self.turns if of == workload for name in names if name in _COMPARED}
             ratios = []
-            for _ in range(_ALTERNATIONS * (len(pair) == 2)):
-                old, new = (self._try(pair[name], timing, name, workload) for name in _COMPARED)
+            for order in _there_and_back(_COMPARED, _ALTERNATIONS * self.args.rounds * (len(pair) == 2)):
+                old, new = map({name: self._try(pair[name], timing, name, workload) for name in order}.get, _COMPARED)
                 ratios += [new["ms"] / old["ms"]] if old and new else []
             if ratios:
                 self._record("step_", workload, {"percent of baseline": 100 * statistics.median(ratios)})
 
     def measure(self) -> None:
         for worker, names, workload in self.turns:
-            for measurement in (timing_with_memory, profiled) if self.gpu and not self.args.quick else (timing,):
-                for name in names:
+            times, in_full = defaultdict(list), self.gpu and not self.args.quick
+            rounds = [(timing_with_memory if in_full else timing, x) for x in _there_and_back(names, self.args.rounds)]
+            for measurement, order in rounds + [(profiled, names)] * in_full:
+                for name in order:
                     if result := self._try(worker, measurement, name, workload):
+                        if "ms" in result:
+                            times[name].append(result["ms"])
+                            result["ms"] = statistics.median(times[name])
                         self._record(name, workload, result)
                     elif name in (GRAM, BASELINE) or measurement is profiled:
                         break
@@ -225,6 +230,11 @@ class Benchmark:
                 print_table(["", *self.workloads], _multiples(table))
 
 
+def _there_and_back(names: Sequence[str], rounds: int) -> list[Sequence[str]]:
+    """A GPU at its power limit is slower after heavy work, so no contender may always follow another."""
+    return [names[:: -1 if i % 2 else 1] for i in range(rounds)]
+
+
 def _link(source: str, target: str) -> None:
     """Unlike a copy, a link is never seen half written."""
     with suppress(FileExistsError):
@@ -266,6 +276,7 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=offered, help="by default all, or fewer with --quick")
     parser.add_argument("--baseline", type=Path, metavar="DIR", help="another checkout, whose step_ is timed too")
     parser.add_argument("--quick", action="store_true", help="only wall times, and with your usual compiler caches")
+    parser.add_argument("--rounds", type=int, default=1, help="turns that each gets; its time is their median")
     parser.add_argument("--json", type=Path, help="rewritten as each result comes")
     parser.add_argument("--all-first-steps", action="store_true", help="by default most get only the first workload")
     parser.add_argument("--patience", type=float, default=150, help="seconds until one measurement is given up")

@@ -261,6 +261,20 @@ def test_derivatives_of_a_compiled_step_equal_finite_differences(device, traced,
     assert oracle.error(actual, expected) < 1e-5
 
 
+@pytest.mark.slow
+def test_a_compiled_jvp_by_hyperparameters_takes_constant_gradients(device, traced):
+    params, grads = random_tree(device), random_tree(device)
+    state = pure_step(tx := fx.muon(0.1), random_tree(device), tx.init(params), params)[1]
+
+    def loss(beta):
+        new, _ = pure_step(fx.muon(0.1, momentum=beta, betas=(beta, 0.9)), grads, state, params)
+        return new["wide"].square().sum() + new["bias"].sum()
+
+    point = torch.tensor(0.7, dtype=torch.float64, device=device)
+    actual = traced(lambda point: jvp(loss, (point,), (torch.ones_like(point),))[1])(point)
+    assert oracle.error(actual, (loss(point + 1e-6) - loss(point - 1e-6)) / 2e-6) < 1e-5
+
+
 def test_a_step_that_dynamo_cannot_trace_runs_between_graphs():
     tx, params, grads = recipe(lambda count: 0.1 if count < 1 else 0.2), random_tree("cpu"), random_tree("cpu")
     compiled = torch.compile(lambda *arguments: pure_step(tx, *arguments), backend="eager")

@@ -33,7 +33,8 @@ def _adam(
         """1 / (1 - β^t)."""
         return -1 / torch.expm1((leaf.count + 1) * torch.log1p(-rate))
 
-    update = saturate(update, math.sqrt(largest(update.dtype, stored_as)) / 2, update)  # its square must be finite
+    limit = math.sqrt(largest(update.dtype, stored_as)) / 2  # its square must be finite
+    update = saturate(update, limit, update, leaf)
     m = torch.addcmul(state["m"] * (1 - rate1), rate1, update)
     v = torch.addcmul(state["v"] * (1 - rate2), rate2 * update, update)
     # The root has no derivative at zero; there, the floor makes it flat.

@@ -24,7 +24,7 @@ def _momentum(
     if leaf.differentiated:  # the derivative is as if nothing were dropped, since every moment starts at zero
         kept = state["m"] + (kept - old)
     limit = largest(update.dtype, stored_as)
-    m = saturate(torch.addcmul(update, momentum, kept), limit, update)
+    m = saturate(torch.addcmul(update, momentum, kept), limit, update, leaf)
     direction = hardtanh(torch.addcmul(update, momentum, m), -limit, limit) if nesterov else m
     return direction, {"m": round_unbiased(m, leaf.count) if stored_as == "bfloat16" else m}
 
@@ -38,10 +38,11 @@ def momentum(
     return elementwise(_momentum, state={"m": state_dtype}, name=name, momentum=beta, **options)
 
 
-def saturate(x: Tensor, limit: float, gradient: Tensor) -> Tensor:
+def saturate(x: Tensor, limit: float, gradient: Tensor, leaf: LeafView) -> Tensor:
     """`x` clamped to `±limit`, so that finite gradients leave finite state. A non-finite gradient still gives NaN."""
-    # hardtanh is a clamp whose derivative takes one operation, not five.
-    return torch.add(hardtanh(x, -limit, limit), gradient.detach(), alpha=0)
+    x = hardtanh(x, -limit, limit)  # a clamp whose derivative takes one operation, not five
+    # An `alpha` on a constant crashes a compiled jvp in torch 2.11.
+    return x + gradient.detach() * 0 if leaf.differentiated else torch.add(x, gradient, alpha=0)
 
 
 def largest(dtype: torch.dtype, stored_as: str | None) -> float:

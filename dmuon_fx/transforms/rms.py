@@ -16,7 +16,7 @@ def _by_rms(
     update: Tensor, state: Tensors, leaf: LeafView, decay: Tensor, eps: Tensor, eps_in_sqrt: bool
 ) -> tuple[Tensor, Tensors]:
     limits = torch.finfo(update.dtype)
-    update = saturate(update, math.sqrt(limits.max) / 2, update)  # its square must be finite
+    update = saturate(update, math.sqrt(limits.max) / 2, update, leaf)  # its square must be finite
     v = torch.lerp(update * update, state["v"], decay)
     # The root has no derivative at zero; there, the floor makes it flat.
     root = (v + eps).clamp_min(limits.tiny).sqrt() if eps_in_sqrt else v.clamp_min(limits.tiny).sqrt() + eps
