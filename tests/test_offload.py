@@ -190,3 +190,7 @@ def test_fsdp2_with_cpu_offload_trains_and_resumes_as_on_the_gpu(device, pinned,
     train(net, optimizer)
     train(offloaded, second)
     assert_identical(on_cpu(list(offloaded.parameters())), on_cpu(list(net.parameters())))
+    train(net, optimizer)
+    with fx.workspace_limit(100_000):  # only some of the gradients are copied to the GPU
+        train(offloaded, second)
+    torch.testing.assert_close(*(on_cpu(list(x.parameters())) for x in (offloaded, net)), rtol=0, atol=1e-4)

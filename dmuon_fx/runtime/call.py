@@ -30,7 +30,7 @@ from .checks import Target
 from .dispatch import backend, backend_for
 from .execute import execute
 from .memory import fallback_reason
-from .offload import OffloadedStep
+from .offload import OffloadedStep, room_for_gradients
 
 _UNCHANGED = nullcontext()
 
@@ -109,7 +109,8 @@ def _execute(
         keep_for_replay(binding.plan, prepared.programs)
     try:
         forced = use_backend("torch") if needs_torch else _UNCHANGED
-        with forced, torch.set_grad_enabled(torch.is_grad_enabled() and step.differentiated):
+        room = room_for_gradients(binding.plan) if offloaded else _UNCHANGED
+        with forced, room, torch.set_grad_enabled(torch.is_grad_enabled() and step.differentiated):
             execute(step, backend_for(step, prepared.programs), before_writing)
         if written == "grads":
             _write_over(gradients, step)

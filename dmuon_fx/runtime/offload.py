@@ -5,6 +5,7 @@ therefore replaced by a CUDA tensor over the same memory, and no backend has to 
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import reduce
 from operator import getitem
@@ -20,6 +21,7 @@ from ..modes import is_plain
 from ..plan.plan import Plan
 from ..plan.stages import Marker
 from ..plan.state import State, initial_state
+from ..settings import current_workspace_limit, workspace_limit
 from ..sharding.dtensor import spec_of, unwrap, with_dtype, wrap
 from .memory import copy_with_strides, fallback_reason
 
@@ -78,6 +80,16 @@ def _empty_pinned(like: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_strided(like.shape, strides, dtype=dtype, device="cpu", pin_memory=True)
 
 
+def _gradient_bytes(plan: Plan) -> int:
+    """Gradients that a norm and then a pass read would cross the bus twice, so some are copied to the GPU."""
+    return current_workspace_limit() // 2 if plan.early and any(leaf.on_host for leaf in plan.leaves) else 0
+
+
+def room_for_gradients(plan: Plan) -> AbstractContextManager[None]:
+    """Inside the block, scratch memory leaves room under the workspace limit for those copies."""
+    return workspace_limit(current_workspace_limit() - _gradient_bytes(plan))
+
+
 def describe_offload(plan: Plan) -> list[str]:
     slots = [plan.slots[i] for i in host_slots(plan)]
     size = sum(slot.shape.numel() * slot.dtype.itemsize for slot in slots)
@@ -106,18 +118,25 @@ class OffloadedStep:
         """Each tensor that the GPU cannot reach, its copy, and whether the step writes that."""
         self._capturing = any(map(is_capturing, host.devices))
         targets = step.targets = None if step.targets is None else list(step.targets)
+        self._room = _gradient_bytes(step.plan) if step.plain and not self._capturing else 0
         for i, device in host.leaves.items():
             gradient = step.updates[i]
             if step.params is not None:
                 step.params[i] = self._reach(step.params[i], device, step.applies and gradient is not None)
             if gradient is not None and gradient.is_cpu:  # a sum over ranks is on the GPU already
                 is_target = targets is not None and targets[i] is gradient
-                step.updates[i] = self._reach(gradient, device, is_target)
+                step.updates[i] = self._reach(gradient, device, True) if is_target else self._read(gradient, device)
                 if targets and is_target:
                     targets[i] = step.updates[i]
         for i, device in host.slots.items():
             step.state[i] = self._reach(step.state[i], device, step.in_place)
         host.aliases = self._aliases
+
+    def _read(self, gradient: Tensor, device: torch.device) -> Tensor:
+        if gradient.nbytes > self._room or fallback_reason(gradient) or not gradient.is_contiguous():
+            return self._reach(gradient, device, False)
+        self._room -= gradient.nbytes
+        return gradient.to(device, non_blocking=True)
 
     def _reach(self, x: Tensor, device: torch.device, written: bool) -> Tensor:
         """A tensor on `device` for `x`: over its own memory if that is pinned, or else over a copy."""

@@ -20,7 +20,7 @@ from . import call
 from .checks import check_untied, describe
 from .compile import compilable
 from .explain import explain
-from .offload import describe_offload, state_with_offload
+from .offload import describe_offload, room_for_gradients, state_with_offload
 from .plans import CachedPlan, current_plan, expire_rivals
 
 
@@ -78,4 +78,5 @@ class Transform:
     def explain(self, params: PyTree) -> str:
         """How a step on `params` will run: routing, matrices, passes, kernels and collectives."""
         plan, local = self.plan(params), unwrap([p for p in flatten(params)[0] if p is not None])
-        return "\n".join([explain(self.stages, plan, local), *describe_offload(plan)])
+        with room_for_gradients(plan):
+            return "\n".join([explain(self.stages, plan, local), *describe_offload(plan)])

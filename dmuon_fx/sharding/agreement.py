@@ -129,6 +129,8 @@ def describe_plan(plan: Plan, owners: Owners) -> dict[str, str]:
     described, active = {}, {leaf.index for leaf in plan.active}
     for leaf, route in zip(plan.leaves, plan.routes, strict=True):
         parts = [f"{tuple(leaf.shape)} {leaf.dtype} on {leaf.device.type}"]
+        if leaf.on_host:
+            parts.append("offloaded")
         if leaf.layout:
             parts.append(f"cut by the dimensions {leaf.layout.cuts} of a mesh of {leaf.layout.mesh_shape}")
         if leaf.index not in active:

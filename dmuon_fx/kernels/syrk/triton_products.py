@@ -48,7 +48,7 @@ def tuning_for(architecture: str) -> Tuning:
     if capability < 90:  # four warps would spill at a depth of 64
         return Tuning(False, Pipeline(4, 4, 32), Pipeline(8, 3))
     if capability == 90:  # two plain programs fit on an SM, so one's epilogue hides under the other's mainloop
-        return Tuning(True, Pipeline(4, 3), Pipeline(8, 6), Pipeline(8, 4))
+        return Tuning(True, Pipeline(4, 3), Pipeline(8, 3, TILE), Pipeline(8, 4))
     return Tuning(True, Pipeline(8, 3), Pipeline(8, 3))  # SM120 has 99 KiB
 
 
