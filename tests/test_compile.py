@@ -264,10 +264,14 @@ def test_derivatives_of_a_compiled_step_equal_finite_differences(device, traced,
 @pytest.mark.slow
 def test_a_compiled_jvp_by_hyperparameters_takes_constant_gradients(device, traced):
     params, grads = random_tree(device), random_tree(device)
-    state = pure_step(tx := fx.muon(0.1), random_tree(device), tx.init(params), params)[1]
+
+    def chain(beta):
+        return fx.chain(fx.momentum(beta, name="first"), fx.segment_clip(1.0), fx.muon(0.1, betas=(beta, 0.9)))
+
+    state = pure_step(chain(0.5), random_tree(device), chain(0.5).init(params), params)[1]
 
     def loss(beta):
-        new, _ = pure_step(fx.muon(0.1, momentum=beta, betas=(beta, 0.9)), grads, state, params)
+        new, _ = pure_step(chain(beta), grads, state, params)
         return new["wide"].square().sum() + new["bias"].sum()
 
     point = torch.tensor(0.7, dtype=torch.float64, device=device)

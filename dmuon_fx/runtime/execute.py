@@ -78,7 +78,7 @@ def _read_and_vote(step: Step, backend: Backend) -> list[NewState]:
 
     # A NaN in the branch that `where` drops would still reach a derivative. So unless the step is known to be taken,
     # derivatives go through a second read, of gradients that are zero if it is skipped.
-    step.differentiated = readable
+    step.differentiated = readable  # else the first read only votes, and its norms need no derivatives
     with torch.set_grad_enabled(readable and torch.is_grad_enabled()):
         seen = reduce_all()
     step.differentiated = True

@@ -79,7 +79,7 @@ class Signature:
 
     def seal(self, are_params: bool = False) -> "Signature":
         """Lets go of the tensors, which must be strided."""
-        given, self.values = self.values, ()
+        given, self.values, self._local = self.values, (), None
         self._length, self._transformed, self._are_params = len(given), is_transformed(), are_params
         self._placed = self._placements(given) if dtensor.any_dtensor(given) else None
         values = dtensor.unwrap(given) if self._placed else given
@@ -117,8 +117,10 @@ class Signature:
 
 
 class StateSignature:
-    """For a state with logs by leaf, which can be most of its tensors. Only torch operations touch those, so they
-    are not looked at while they stay the same objects."""
+    """For a state with logs by leaf, which can be most of its tensors.
+
+    Only torch operations touch those, so they are not looked at while they stay the same objects.
+    """
 
     def __init__(self, values: Sequence[Any], logs: Collection[int]) -> None:
         self._length, self._logs = len(values), Selection(sorted(logs))

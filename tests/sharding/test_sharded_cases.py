@@ -1,5 +1,8 @@
 """Inputs that have broken sharded Muon optimizers, and inputs that must be refused."""
 
+import gc
+import weakref
+
 import optree
 import pytest
 import torch
@@ -252,3 +255,17 @@ def test_autograd_notices_a_step_on_a_dtensor_that_it_has_saved(device):
     tx.step_(torch.ones_like(param), tx.init(param), param)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@on_ranks(2)
+def test_no_cache_keeps_a_shard_alive(device):
+    tx = fx.monitor(recipe())
+    for rows in (4, 6):  # the second call is compared with the first, and then cached too
+        params = {"w": shard(torch.randn(rows, 8).to(device), mesh_of(device), Shard(0))}
+        updates, state = tx.update(params, tx.init(params), params)
+        fx.apply_updates_(params, updates)
+    trees = params, updates, state["momentum"]["m"]
+    shards = [weakref.ref(tree["w"]._local_tensor) for tree in trees]
+    del params, updates, state, trees
+    gc.collect()
+    assert [ref() for ref in shards] == [None] * 3

@@ -257,9 +257,7 @@ class TorchBackend:
             results = []
             for part in use.parts:
                 span = part if len(use.parts) > 1 else None
-                view = LeafView(
-                    _rows(param, span), count, leaf.shape, leaf.dtype, part.matrix_shape, step.differentiated
-                )
+                view = LeafView(_rows(param, span), count, leaf.shape, leaf.dtype, part.matrix_shape, not step.plain)
                 sliced = {name: _rows(value, span) for name, value in state.items()}
                 results.append(use.stage.rule(_rows(update, span), sliced, view, **keywords, **use.stage.options))
             update = cast(_join([result[0] for result in results]), dtype)
