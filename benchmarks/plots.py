@@ -26,7 +26,7 @@ def schedules() -> plt.Figure:
 def step_times() -> plt.Figure:
     lines = (DOCS / "performance.md").read_text().splitlines()
     table = takewhile(bool, dropwhile(lambda line: not line.startswith("|"), lines))
-    header, _, *rows = ([cell.strip(" *†‡") for cell in line.strip("|").split("|")] for line in table)
+    header, _, *rows = ([cell.strip(" *") for cell in line.strip("|").split("|")] for line in table)
     times = {row[0]: np.array(row[1:6], dtype=float) for row in rows if row[0] in CHARTED}
     figure, axes = plt.subplots(figsize=(8, 3.4), layout="constrained")
     for i, name in enumerate(CHARTED):
