@@ -187,7 +187,7 @@ def test_a_step_sees_every_change_of_value_or_address_among_repeated_ones(target
 def test_the_kernels_python_calls_do_not_grow_with_the_leaves(target, monkeypatch):
     if not target.gpu_kernels:
         pytest.skip("other backends make calls for each batch")
-    monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)  # it is Python too
+    monkeypatch.setattr("triton.runtime.interpreter.GridExecutor.__call__", lambda *_, **__: None)  # it is Python too
     calls = []
     for layers in (3, 60):
         params = {

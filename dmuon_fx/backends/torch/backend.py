@@ -214,7 +214,8 @@ class TorchBackend:
             return
         if fusion.final and step.applies:
             assert step.params is not None
-            factor = self._factor(uses[-1]) if uses else None
+            # The CPU is the reference, and so rounds alike whether the rate is a number or a tensor.
+            factor = self._factor(uses[-1]) if uses and not update.is_cpu else None
             update = self._apply_rules(uses[:-1] if factor else uses, fusion.leaf, update)
             step.wrote = True
             step.params[index].add_(step.unless_skipped(update), alpha=factor or 1)
