@@ -163,7 +163,8 @@ class Benchmark:
             pair = {name: x for x, names, of in self.turns if of == workload for name in names if name in _COMPARED}
             ratios = []
             for order in _there_and_back(_COMPARED, _ALTERNATIONS * self.args.rounds * (len(pair) == 2)):
-                old, new = map({name: self._try(pair[name], timing, name, workload) for name in order}.get, _COMPARED)
+                results = {name: self._try(pair[name], timing, name, workload) for name in order}
+                old, new = results[BASELINE], results["step_"]
                 ratios += [new["ms"] / old["ms"]] if old and new else []
             if ratios:
                 self._record("step_", workload, {"percent of baseline": 100 * statistics.median(ratios)})

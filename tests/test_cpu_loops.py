@@ -156,9 +156,10 @@ def test_views_and_tensors_without_memory_of_their_own_are_read_as_their_values(
     tx, x = fx.chain(fx.segment_clip(1.0), fx.muon(0.1)), torch.randn(6, 40)
     params = torch.randn(6, 20)
     for grads in (x[:, ::2], x[:1, :20].expand(6, 20), x[:, :20].T.contiguous().T):
-        assert_identical(
-            tx.update(grads, tx.init(params), params), tx.update(grads.contiguous(), tx.init(params), params)
-        )
+        with Operations() as ran:
+            results = [tx.update(g, tx.init(params), params) for g in (grads, grads.contiguous())]
+        assert_identical(*results)
+        assert not ran.stepped
     for grads in (torch._neg_view(params), torch._efficientzerotensor(6, 20)):
         values = torch.zeros(6, 20).add_(grads)
         torch.testing.assert_close(*(tx.update(g, tx.init(params), params) for g in (grads, values)))

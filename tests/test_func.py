@@ -207,7 +207,7 @@ def test_small_matrices_of_several_shapes_are_differentiated_as_one_batch(device
     tangents, tx = optree.tree_map(torch.randn_like, grads), fx.newton_schulz()
     with Operations() as ran:
         updates, derivatives = jvp(lambda grads: tx.update(grads, tx.init(grads))[0], (grads,), (tangents,))
-    assert {shape[0] for shape in ran.shapes("bmm")} == {5}
+    assert set(ran.shapes("bmm")) == {(5, 5, 5), (5, 5, 9)}
     for name, g in grads.items():
         shape = (2, 6) if name == "conv" else g.shape
         below, at, above = (oracle.polar((g + h * tangents[name]).view(shape), fx.HALLEY) for h in (-1e-6, 0, 1e-6))

@@ -72,7 +72,7 @@ class _Exchange:
         self._own = [i for i, round in enumerate(rounds.all) if round.device == device]
         module, self._buffers = torch.get_device_module(device), _Buffers(rounds, device)
         self._main, (self._link, *self._products) = module.current_stream(device.index), _streams(device)
-        # A tenth of the time that entering a stream's context takes. The CPU has only one stream.
+        # Quicker than entering a stream's context. The CPU has only one stream.
         self._set_stream = getattr(module, "set_stream", id)
         self._done: dict[int, Any] = {}
         """By round, an event after its latest part."""

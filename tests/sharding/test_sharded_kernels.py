@@ -114,7 +114,7 @@ def test_ranks_on_different_backends_agree_and_replicas_that_do_not_send_keep_th
     with kernels(device, "torch" if on_torch else None) as ran:
         result = tx.update(grads, state, params)
     assert_matches(result, single.update({path: 100 * x for path, x in whole.items()}, expected, whole), 2e-2)
-    assert bool(ran.stepped) == on_torch
+    assert bool(ran.stepped) == on_torch and len(ran.shapes("hardshrink")) == 3 * on_torch  # each leaf's momentum
 
 
 @on_ranks(2, gpu=(2,))

@@ -1,6 +1,6 @@
 """The inverse of a Cholesky factor, for a batch of large matrices, with nearly all its work in batched products.
 
-The vendors' solvers are several times slower at these sizes, so they get only the blocks on the diagonal.
+The vendor's solver takes about as long for the factor alone, so it gets only the blocks on the diagonal.
 """
 
 import torch
