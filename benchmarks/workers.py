@@ -9,10 +9,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from unittest import mock
-
-T = TypeVar("T")
 
 _CACHES = ("TRITON_CACHE_DIR", "DMUON_FX_CACHE", "TORCHINDUCTOR_CACHE_DIR", "QUACK_CACHE_DIR", "CUTE_DSL_CACHE_DIR")
 
@@ -34,7 +32,7 @@ class Worker:
             started = self._pool.submit(_use_cache, cache)
         self._pid = started.result()
 
-    def call(self, fn: Callable[..., T], *args: Any, patience: float = 0) -> T:
+    def call[T](self, fn: Callable[..., T], *args: Any, patience: float = 0) -> T:
         return self._pool.submit(fn, *args).result(patience or self._patience)
 
     def close(self) -> None:

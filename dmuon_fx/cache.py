@@ -5,16 +5,14 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 from operator import is_
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from torch import Tensor
 
 from .selection import Selection
 
-T = TypeVar("T")
 
-
-class LruCache(Generic[T]):
+class LruCache[T]:
     """Keeps the `size` values used last and finds them by equality, so a repeated call costs one comparison."""
 
     def __init__(self, size: int) -> None:
@@ -50,7 +48,7 @@ class ByPart:
     def __init__(self) -> None:
         self._parts: dict[int, LruCache[Any]] = defaultdict(lambda: LruCache(4))
 
-    def get(self, part: object, form: object, prepare: Callable[[], T]) -> T:
+    def get[T](self, part: object, form: object, prepare: Callable[[], T]) -> T:
         return self._parts[id(part)].get(form, prepare)
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import repeat
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +17,6 @@ from torch._functorch.pyfunctorch import (
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
-
-T = TypeVar("T")
 
 _FAKE, _PROXY = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 _KEY = torch._C.DispatchKey
@@ -93,10 +91,7 @@ def rounds_float32(device: str) -> bool:
     if device not in ("cpu", "cuda"):
         return False
     backend = torch.backends.mkldnn if device == "cpu" else torch.backends.cuda
-    try:
-        return backend.matmul.fp32_precision in ("tf32", "bf16")
-    except AttributeError:  # torch 2.8 has one setting for all devices
-        return torch.get_float32_matmul_precision() != "highest"
+    return backend.matmul.fp32_precision in ("tf32", "bf16")
 
 
 def constant(x: Tensor) -> Tensor:
@@ -104,7 +99,7 @@ def constant(x: Tensor) -> Tensor:
     return torch.ops.aten.lift_fresh_copy(x) if is_traced() else x
 
 
-def in_plain_torch(fn: Callable[[], T]) -> T:
+def in_plain_torch[T](fn: Callable[[], T]) -> T:
     """Calls `fn` outside the caller's torch.func transforms, modes and autocast. Only this thread's state changes."""
     with ExitStack() as stack:
         stack.enter_context(temporarily_clear_interpreter_stack())

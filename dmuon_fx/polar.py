@@ -10,12 +10,11 @@ the long side (Gram Newton-Schulz: Zhang, Amsel, Chen and Dao, 2026).
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Protocol
 
 import numpy as np
 
-T = TypeVar("T")
-Quintic: TypeAlias = tuple[float, float, float]
+type Quintic = tuple[float, float, float]
 
 # Each quintic is fitted on a range this much wider than exact arithmetic would give it.
 _MARGIN = 1.02
@@ -30,7 +29,7 @@ class Schedule:
     """`(k, p, q)`."""
     name: str = field(default="custom", compare=False)
 
-    def __call__(self, x: T) -> T:
+    def __call__[T](self, x: T) -> T:
         y: np.ndarray = x  # type: ignore[assignment]  # or a float, or a tensor
         if self.rational:
             k, p, q = self.rational
@@ -40,7 +39,7 @@ class Schedule:
         return y  # type: ignore[return-value]
 
 
-ScheduleLike: TypeAlias = Schedule | Iterable[Iterable[float]]
+type ScheduleLike = Schedule | Iterable[Iterable[float]]
 
 
 def as_schedule(schedule: ScheduleLike) -> Schedule:
@@ -124,14 +123,11 @@ YOU = Schedule(
 JORDAN = Schedule(((3.4445, -4.7750, 2.0315),) * 5, name="JORDAN")
 
 
-Wide = TypeVar("Wide")
-Square = TypeVar("Square")
-
 # Rounding gives R small negative eigenvalues, which grow with the square of the slopes until R is formed afresh.
 _MOST_GROWTH = 45.0
 
 
-class Products(Protocol[Wide, Square]):
+class Products[Wide, Square](Protocol):
     gram_space_pays: bool
     """Whether three square products cost less than forming `QX` and its Gram matrix."""
 
@@ -156,7 +152,7 @@ class Products(Protocol[Wide, Square]):
         """`QX`, for a square made `to_apply`."""
 
 
-def polar(products: Products[Wide, Square], x: Wide, schedule: Schedule) -> Wide:
+def polar[Wide, Square](products: Products[Wide, Square], x: Wide, schedule: Schedule) -> Wide:
     quintics = schedule.quintics
     if schedule.rational:
         x = products.apply(_halley_then_quintic(products, x, schedule.rational, quintics[0]), x)
@@ -166,7 +162,7 @@ def polar(products: Products[Wide, Square], x: Wide, schedule: Schedule) -> Wide
     return x
 
 
-def _halley_then_quintic(
+def _halley_then_quintic[Wide, Square](
     products: Products[Wide, Square], x: Wide, rational: tuple[float, float, float], quintic: Quintic
 ) -> Square:
     k, p, q = rational
@@ -177,7 +173,7 @@ def _halley_then_quintic(
     return _quintics(products, r, [quintic], start=(q, h, p))
 
 
-def _quintics(
+def _quintics[Wide, Square](
     products: Products[Wide, Square],
     r: Square,
     steps: Sequence[Quintic],

@@ -4,9 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
-
-T = TypeVar("T")
 
 BACKENDS = ("auto", "cute", "triton", "torch")
 
@@ -41,7 +38,7 @@ def _check_backend(name: str) -> str:
 
 
 @contextmanager
-def _set(variable: ContextVar[T | None], value: T) -> Iterator[None]:
+def _set[T](variable: ContextVar[T | None], value: T) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield

@@ -3,12 +3,9 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 prepare() {
   local stamp="$root/.venv/installed $*"
-  [ -x "$root/.venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$root/.venv"
+  [ -x "$root/.venv/bin/pip" ] || (cd "$root" && "${PYTHON:-python$(<.python-version)}" -m venv .venv)
   export PATH="$root/.venv/bin:$PATH"
   [ "$stamp" -nt "$root/pyproject.toml" ] && return
-  # The versions that CI tests. A GPU build of torch brings its own Triton.
-  pip install torch==2.13.0
-  pip show --quiet triton 2>/dev/null || pip install "triton==3.6.0; sys_platform == 'linux'"
   (cd "$root" && pip install --editable "$@")
   touch "$stamp"
 }

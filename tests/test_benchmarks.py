@@ -31,7 +31,6 @@ def test_a_failing_contender_leaves_the_other_results_standing(tmp_path, monkeyp
     assert "| step_ |" in done.stdout
 
 
-@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
 @pytest.mark.slow
 def test_every_wide_case_gets_a_ratio():
     names = [name for name in CASES if name != "compiled-training"]  # compiling takes too long for a test
@@ -46,7 +45,6 @@ def test_every_wide_case_gets_a_ratio():
     assert "5000" in rows
 
 
-@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
 @pytest.mark.parametrize("peer", ["fp32 loop", "bf16 loop", "torch.optim.Muon"])
 def test_a_peer_takes_the_step_that_ours_does(peer):
     shapes = {"0.conv.weight": (24, 4, 3, 3), "0.up_experts": (2, 40, 16), "0.weight": (16, 48), "0.bias": (16,)}

@@ -24,8 +24,6 @@ SHARED_MEMORY = {"sm80": 163, "sm86": 99, "sm90": 227, "sm100": 227, "sm120": 99
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 def test_every_kernel_compiles_and_fits_in_shared_memory(architecture):
-    if architecture.startswith("gfx") and torch.__version__ < "2.9":
-        pytest.skip("its Triton needs ROCm's linker")
     script, environment = Path(__file__).with_name("compile_triton.py"), os.environ | {"TRITON_INTERPRET": "0"}
     found = json.loads(subprocess.check_output([sys.executable, script, architecture], env=environment))
     assert not found["left_out"], "add a step that launches these to compile_triton.py"

@@ -119,8 +119,6 @@ def test_a_group_of_one_branch_has_the_lr_and_name_that_it_is_given():
 
 @pytest.mark.parametrize("given_to", ["group", "chain"])
 def test_a_scheduler_cuts_a_shared_tensor_lr_once_and_its_owner_still_sets_it(target, given_to):
-    if torch.__version__ < "2.9":
-        pytest.skip("its ReduceLROnPlateau replaces a tensor with a float")
     lr, model = torch.tensor(2**-5, device=target.device), Net().to(target.device)
     opt = one_group(model, recipe(), lr=lr) if given_to == "group" else fx.Optimizer(model, recipe(lr))
     hand = ByHand(model, recipe())

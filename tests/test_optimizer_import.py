@@ -69,7 +69,6 @@ def test_switching_from_adamw_to_muon_keeps_the_moments_that_still_apply():
     assert torch.equal(opt.state[model.head.weight]["scale_by_adam.v"], source.state[model.head.weight]["exp_avg_sq"])
 
 
-@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
 def test_torchs_muon_and_adamw_together_become_one_optimizer():
     model = Net().double()
     hidden = [model.get_parameter(name) for name in HIDDEN]

@@ -41,9 +41,6 @@ def test_muon_update_is_torchs_muon_within_its_bfloat16_error(target, nesterov, 
     start = {str(shape): torch.randn(shape, device=target.device) for shape in [(48, 96), (80, 40), (64, 64)]}
     options = {"weight_decay": 0.1, "momentum": 0.9, "nesterov": nesterov}
 
-    if not hasattr(torch.optim, "Muon"):
-        pytest.skip("needs torch 2.9")
-
     class Exact:
         def __init__(self, params):
             self.rules = {p: oracle.muon(0.02, fx.JORDAN, 0.9, nesterov, 0.1, scale) for p in params.values()}

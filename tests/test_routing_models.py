@@ -164,7 +164,6 @@ SAMPLE = {
 }
 
 
-@pytest.mark.skipif(torch.__version__ < "2.9", reason="the survey watches experts through grouped_mm")
 @pytest.mark.parametrize(("library", "name"), [(key, name) for key, names in SAMPLE.items() for name in names.split()])
 def test_a_sample_of_the_survey(library, name):
     model = on_meta(library, name)

@@ -40,7 +40,7 @@ def check():
     assert arguments[0] is out
     assert arguments[1] == TensorMap(x.data_ptr(), torch.float16, (2, 64, 128), (8192, 128, 1), (1, 64, 64), 128)
     scalars = struct.pack("=3i3qifq?f", *x.shape, *x.stride(), -3, 0.5, 1 << 40, True, 2.0)
-    assert b"".join(arguments[2:]) in (scalars + bytes(8), scalars + bytes(16))
+    assert b"".join(arguments[2:]) == scalars + bytes(16)
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,8 +16,6 @@ from ..sharding.rounds import Rounds
 from .reduce import run_reductions
 from .step import Backend, NewState, Step, moved
 from .torch.backend import TorchBackend
-
-T = TypeVar("T", Pass, Read)
 
 
 class SeveralDevices:
@@ -44,7 +42,7 @@ class SeveralDevices:
         backend = self._backend_on(*devices) if len(devices) == 1 else TorchBackend(self.step)
         return backend.worker(exchange, rounds)
 
-    def _split(self, phase: T) -> list[tuple[Backend, T]]:
+    def _split[T: (Pass, Read)](self, phase: T) -> list[tuple[Backend, T]]:
         def split() -> dict[torch.device, T]:
             fusions: dict[torch.device, list[Fusion]] = {}
             for fusion in phase.fusions:

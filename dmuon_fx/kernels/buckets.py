@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, zip_longest
-from typing import TypeAlias
 
 from ..polar import Schedule
 from .job import Job
@@ -18,7 +17,7 @@ from .syrk.tiled_polar import TiledPolar
 _STREAMS = 2
 _SPARE_FOR_PASSES = 1 / 8  # of the SMs
 
-Epilogue: TypeAlias = Callable[[Sequence[tuple[Job, Address]], int, Stream], Sequence[Job]]
+type Epilogue = Callable[[Sequence[tuple[Job, Address]], int, Stream], Sequence[Job]]
 """Adds launches between a bucket's products and its writes. It gets each job with the address of its padded results,
 and the offset of the spare bytes, and returns the jobs to write."""
 

@@ -9,13 +9,11 @@ from dataclasses import dataclass
 from functools import cache
 from threading import Semaphore, Thread
 from types import SimpleNamespace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from torch import Tensor
 
 from .driver import SWIZZLE_BYTES, Argument, Cubin, DriverError, Kernel, TensorMap
-
-T = TypeVar("T")
 
 _COMPILING_THREADS = 8
 _SCALARS = {"i1": "?", "u1": "?", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f", "fp64": "d"}
@@ -46,8 +44,7 @@ class TritonCall:
         arguments = [
             x for name, kind in compiled.src.signature.items() for x in _flatten(kind, values.get(name), layouts)
         ]
-        # One pointer to scratch memory follows in Triton 3.4, and two in later versions. Our kernels use none.
-        return cubin, arguments + [bytes(8)] * min(len(cubin.parameter_sizes) - len(arguments), 2)
+        return cubin, [*arguments, bytes(8), bytes(8)]  # two pointers to scratch memory, of which our kernels use none
 
 
 @cache
@@ -102,16 +99,16 @@ class HostCall:
     run: Callable[[], object]
 
 
-Call: TypeAlias = TritonCall | CubinCall | HostCall
+type Call = TritonCall | CubinCall | HostCall
 
-Launch: TypeAlias = Callable[[Tensor], Call]
+type Launch = Callable[[Tensor], Call]
 """From the arena to a call, always of one kind and with no side effect.
 
 A graph keeps only addresses, so a kernel's launch must own every tensor that it passes from outside the arena.
 """
 
 
-def in_thread(work: Callable[[], T]) -> "Future[T]":
+def in_thread[T](work: Callable[[], T]) -> "Future[T]":
     """Not a `ThreadPoolExecutor`, which refuses work once the main thread has ended."""
     future: Future[T] = Future()
 
@@ -129,12 +126,12 @@ def in_thread(work: Callable[[], T]) -> "Future[T]":
 
 
 def compile_side_by_side(calls: Iterable[Call]) -> None:
-    """Fills Triton's cache, in threads from Triton 3.5 on. An error shows when its kernel is next compiled alone."""
+    """Fills Triton's cache, in threads. An error shows when its kernel is next compiled alone."""
     import triton
 
     slots = Semaphore(_COMPILING_THREADS)
 
-    def compile_one(work: Callable[[], T]) -> T:
+    def compile_one[T](work: Callable[[], T]) -> T:
         with slots:
             return work()
 
@@ -145,5 +142,4 @@ def compile_side_by_side(calls: Iterable[Call]) -> None:
                 if isinstance(call, TritonCall):
                     call.compile()
 
-    if hasattr(triton, "AsyncCompileMode"):
-        contextvars.copy_context().run(compile_all)  # after an error, Triton 3.6 would leave the mode switched on
+    contextvars.copy_context().run(compile_all)  # after an error, Triton 3.6 would leave the mode switched on

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from itertools import takewhile, zip_longest
 from threading import RLock, get_ident
-from typing import NamedTuple, TypeAlias, TypeVar, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -22,13 +22,12 @@ from .driver import DriverError, Graph, Kernel
 
 __all__ = ["LAST", "HostCall", "Launch", "Launcher", "Stream", "TritonCall", "queue_of"]
 
-T = TypeVar("T")
 
 _MOST_ARENAS = 8
 
 _interpreter = RLock()  # it patches Triton's modules while it runs
 
-_Step: TypeAlias = Callable[[Tensor], object]
+type _Step = Callable[[Tensor], object]
 """Takes the arena, and enqueues work on the current stream."""
 
 
@@ -147,7 +146,7 @@ class Launcher:
         return _Steps([_with_graphs(branch) for branch in branches], _with_graphs(last))
 
 
-def _by_stream(items: Iterable[tuple[Stream, T]]) -> tuple[list[list[T]], list[T]]:
+def _by_stream[T](items: Iterable[tuple[Stream, T]]) -> tuple[list[list[T]], list[T]]:
     """The side streams' items, and the last ones. A lone side stream would run beside nothing, so it joins those."""
     branches: dict[int, list[T]] = {}
     for stream, item in items:

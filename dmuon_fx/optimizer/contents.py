@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import optree
 import torch
@@ -14,7 +14,7 @@ from ..plan.compensation import COMPENSATION
 from ..runtime.transform import Transform
 from ..sharding.fill import fill_
 
-Entry: TypeAlias = dict[str, Any]
+type Entry = dict[str, Any]
 
 SHARED = "chain."
 """Starts an entry's keys for state that belongs to no parameter. In format 1, all such state was saved this way."""

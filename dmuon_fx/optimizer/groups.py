@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from ..plan.tree import Leaf, flatten, leaf_paths
 from ..runtime.transform import Transform
 from ..transforms.muon import muon
 
-Group: TypeAlias = dict[str, Any]
+type Group = dict[str, Any]
 
 CHAIN = "chain"
 """A group's branch of the chain. A state dict keeps the chain's own state under this key."""

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,9 +11,9 @@ from torch import Tensor
 from ..capture import is_capturing
 from ..modes import is_plain, is_traced
 
-Scalar: TypeAlias = float | Tensor
-Hyper: TypeAlias = Scalar | Callable[[Tensor], Scalar]
-ByStage: TypeAlias = Sequence[Mapping[str, Hyper]]
+type Scalar = float | Tensor
+type Hyper = Scalar | Callable[[Tensor], Scalar]
+type ByStage = Sequence[Mapping[str, Hyper]]
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import accumulate, pairwise
 from numbers import Integral
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import einops
 import torch
@@ -56,7 +56,7 @@ class Axis(NamedTuple):
     step: int
 
 
-Axes: TypeAlias = tuple[Axis, ...]
+type Axes = tuple[Axis, ...]
 
 
 class MatrixView:
@@ -176,8 +176,8 @@ class Rearrange(MatrixView):
         return matrices.reshape(view.shape).permute(order).reshape(shape)
 
 
-Views: TypeAlias = Mapping[str, MatrixView] | Callable[[str, Tensor], MatrixView | None]
-Matrices: TypeAlias = MatrixView | Views | None
+type Views = Mapping[str, MatrixView] | Callable[[str, Tensor], MatrixView | None]
+type Matrices = MatrixView | Views | None
 
 _CHOICES = "Use fx.Batch(), fx.Flatten(), fx.RowBlocks(...) or fx.Rearrange(...)."
 

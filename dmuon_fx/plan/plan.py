@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import optree
 import torch
@@ -233,7 +233,7 @@ class Call:
     state_tree: optree.PyTreeSpec
 
 
-Phase: TypeAlias = Pass | Read | Call
+type Phase = Pass | Read | Call
 
 
 @dataclass(frozen=True, eq=False)

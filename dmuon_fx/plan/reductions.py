@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from .tree import Leaf, work_dtype
 
 _MOST_TRACED = 64  # labels, each of which is traced by itself
 
-AddSlot: TypeAlias = Callable[[str, str, tuple[int, ...], torch.dtype, int | None], int]
+type AddSlot = Callable[[str, str, tuple[int, ...], torch.dtype, int | None], int]
 """From a field, a path or label, a shape, a dtype and the leaf it belongs to, to a new slot."""
 
 

@@ -7,7 +7,7 @@ Two stages are equal when they differ at most in their hyperparameters' values, 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,9 +19,9 @@ from .layout import RankGroup
 from .matrices import Views
 from .tree import PyTree
 
-Labels: TypeAlias = Callable[[str, Tensor], str] | PyTree
-Tensors: TypeAlias = Mapping[str, Tensor]
-RowGroups: TypeAlias = Callable[[Mapping[str, torch.Size | None]], Mapping[str, np.ndarray]]
+type Labels = Callable[[str, Tensor], str] | PyTree
+type Tensors = Mapping[str, Tensor]
+type RowGroups = Callable[[Mapping[str, torch.Size | None]], Mapping[str, np.ndarray]]
 """From each path's shape (None without a tensor) to the leaves that take part, with a group number for each row."""
 
 WITHIN_MATRIX = ("row", "column", "long side", "matrix")
@@ -245,7 +245,7 @@ class Partition:
     labels: Labels
 
 
-Node: TypeAlias = Stage | Partition
+type Node = Stage | Partition
 
 
 def flat_stages(nodes: tuple[Node, ...]) -> list[Stage]:

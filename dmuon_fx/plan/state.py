@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import optree
 import torch
@@ -14,7 +14,7 @@ from .plan import Call, Plan, Slot
 from .stages import Matrixwise, Opaque, Stage
 from .tree import Leaf, leaf_paths
 
-State: TypeAlias = dict[str, Any]
+type State = dict[str, Any]
 
 # The version is a key, not a value, so that it can be checked under vmap and without waiting for a device.
 FORMAT_KEY = ("format", "v1")

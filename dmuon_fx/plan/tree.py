@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
 from itertools import count
-from typing import Any, TypeAlias
+from typing import Any
 
 import optree
 import torch
@@ -16,7 +16,7 @@ from ..cache import LruCache
 from ..selection import Selection
 from .layout import Layout
 
-PyTree: TypeAlias = Any
+type PyTree = Any
 
 _NAMESPACE = "dmuon_fx"  # of the containers that are registered with optree here
 _WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})

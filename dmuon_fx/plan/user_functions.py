@@ -13,7 +13,7 @@ from dataclasses import fields, is_dataclass
 from functools import partial
 from operator import is_
 from types import CellType, FunctionType, MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import optree
@@ -23,8 +23,6 @@ from torch import Tensor
 from ..modes import TrialMode, in_plain_torch
 from .stages import Stage
 from .tree import new_dataclass
-
-T = TypeVar("T")
 
 _PACKAGE = __name__.rsplit(".", 2)[0] + "."
 _SCALARS = (int, float, str, np.number)
@@ -97,7 +95,7 @@ def _constants(value: Any, names: Sequence[object], depth: int) -> list[object]:
     return [x for part in parts for x in _constants(part, names, depth - 1)] if depth else []
 
 
-def weakened(value: T) -> T:
+def weakened[T](value: T) -> T:
     """A chain's nodes, or any part of them, with weak proxies for users' functions and no hyperparameter values."""
     return _weakened(value, {})  # type: ignore[no-any-return]
 
@@ -152,7 +150,7 @@ class Answers:
         self.asking = False
         self.reached_user = False
 
-    def record(self, make: Callable[[], T]) -> T:
+    def record[T](self, make: Callable[[], T]) -> T:
         token = _recording.set(self)
         try:
             return make()
@@ -178,7 +176,7 @@ class Answers:
         return not self.given or in_plain_torch(ask_again)
 
 
-def ask(question: Callable[[], T]) -> T:
+def ask[T](question: Callable[[], T]) -> T:
     """`question()`. While a plan is made, its answer is recorded if it came from a user's function."""
     answers = _recording.get()
     if answers is None or answers.asking:
@@ -194,7 +192,7 @@ def ask(question: Callable[[], T]) -> T:
     return answer
 
 
-def _outcome(question: Callable[[], T]) -> T | Exception:
+def _outcome[T](question: Callable[[], T]) -> T | Exception:
     try:
         return question()
     except Exception as error:  # the planner goes on after some trials that fail

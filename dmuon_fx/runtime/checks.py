@@ -1,7 +1,7 @@
 """Refuses trees and states that do not fit each other or the plan, before anything is written."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import optree
 import torch
@@ -26,7 +26,7 @@ from .memory import (
 from .offload import host_slots
 from .signature import Form
 
-Target: TypeAlias = Literal["grads", "params"] | None
+type Target = Literal["grads", "params"] | None
 """What a call writes into, beside the state. A pure one writes into neither."""
 
 _FIX = "Pass the state that this chain's init() made for these parameters."

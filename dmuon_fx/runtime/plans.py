@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from typing import TypeAlias
 
 import optree
 import torch
@@ -19,7 +18,7 @@ from ..plan.user_functions import Answers, weakened
 from ..sharding.group import world
 from ..sharding.owners import distribute
 
-StateShapes: TypeAlias = frozenset[tuple[tuple[str, ...], torch.Size | None]]
+type StateShapes = frozenset[tuple[tuple[str, ...], torch.Size | None]]
 """Each tensor's key and shape."""
 
 

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from itertools import accumulate, repeat
 from operator import mul
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from torch import Tensor
 from ..plan.layout import Layout
 from .group import all_reduce_, group_of_mesh
 
-Spec: TypeAlias = Any
+type Spec = Any
 """A DTensor's mesh, placements, global shape and stride. None stands for a plain tensor."""
 
 
@@ -120,12 +120,6 @@ def _layout(where: str, spec: Spec, shape: tuple[int, ...]) -> Layout | None:
             f"{where} has the placement {placement!r}, which does not give each rank one box of the tensor. "
             "Redistribute it to Shard or Replicate. If it is a gradient, pass params too."
         )
-    for dim in (x.dim for x in spec.placements if type(x) is _StridedShard and torch.__version__ < "2.9"):
-        if shape[dim] % math.prod(sizes[axis] for axis in cuts[dim]):
-            raise ValueError(
-                f"{where} has uneven strided shards, which torch 2.8 cuts otherwise than its offsets say. "
-                f"Use a newer torch, or pad dimension {dim} to a multiple of the ranks."
-            )
     if mesh.size() == 1:
         return None
     cut = sorted(axis for axes in cuts for axis in axes)

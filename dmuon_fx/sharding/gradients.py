@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from operator import is_
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from ..plan.tree import Leaf
 from .dtensor import Spec, pending_sum, place_like, placed_alike, specs_of, sum_partials_, unwrap
 from .group import all_reduce_max_
 
-Arrival: TypeAlias = list[int] | str | Literal[False] | None
+type Arrival = list[int] | str | Literal[False] | None
 """How a gradient differs from its parameter: the mesh dimensions to sum it over, as bits, and a divisor; or else its
 placements, if it takes more than a sum; or None if it is missing, and False if its parameter is frozen too."""
 

@@ -8,7 +8,7 @@ from then on the state itself says who they are.
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from ..plan.plan import Plan, Slot
 from .costs import flops
 from .dtensor import spec_of, spell, unwrap
 
-Owners: TypeAlias = Mapping[int, tuple[int, ...]]
+type Owners = Mapping[int, tuple[int, ...]]
 """By slot, the global ranks that hold equal parts of it, in order."""
 
 

@@ -31,8 +31,6 @@ def freeze() -> Transform:
 
 def snapshot(labels: Labels) -> Labels:
     """Plans are cached, so a tree of labels must not change under them."""
-    if labels is None or isinstance(labels, str):  # torch 2.8 cannot compile a deepcopy
-        return labels
     return as_routing(labels) if callable(labels) else copy.deepcopy(labels)
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from unittest import mock
 
 import optree
-import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -14,8 +13,6 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 import dmuon_fx as fx
 from trees import clone
-
-uneven_strided = pytest.mark.skipif(torch.__version__ < "2.9", reason="uneven strided shards are refused on torch 2.8")
 
 
 @cache

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from ranks import LOOPBACK, on_ranks, run_on_ranks
-from sharded import assert_matches, mesh_of, randn, recipe, shard, shard_like, uneven_strided
+from sharded import assert_matches, mesh_of, randn, recipe, shard, shard_like
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -52,7 +52,6 @@ def resume(folder, layout):
     assert_matches(train(run, [3]), train(start("plain"), range(4)))
 
 
-@uneven_strided
 @pytest.mark.slow
 @pytest.mark.parametrize(("size", "layout"), [(2, "rows"), (4, "strided")])
 def test_a_checkpoint_resumes_on_any_world_size_and_layout(tmp_path, size, layout):
@@ -61,7 +60,6 @@ def test_a_checkpoint_resumes_on_any_world_size_and_layout(tmp_path, size, layou
         run_on_ranks(other[0], resume, folder=tmp_path, layout=other[1])
 
 
-@uneven_strided
 @pytest.mark.parametrize("layout", ["rows", "strided"])
 @on_ranks(4)
 def test_each_ranks_state_survives_torch_save_with_weights_only(device, layout):
@@ -100,7 +98,7 @@ def test_the_fsdp2_example_resumes_on_another_world_size(tmp_path):
 )
 def test_the_torchtitan_example_resumes_on_another_split(tmp_path, model, first, second):
     (tmp_path / "text").write_text("a short text repeats. " * 100)
-    flags = [tmp_path / "text", f"--model={model}", "--width=32", "--context=16", "--steps=6", "--save-every=4"]
+    flags = [tmp_path / "text", f"--model={model}", "--context=16", "--steps=6", "--save-every=4"]
     flags += ["--batch=8", f"--checkpoints={tmp_path}"]
     unbroken, resumed = (torchrun("train_torchtitan.py", *split, *flags) for split in (first, second))
     assert unbroken[6]["loss"] < unbroken[1]["loss"] - 0.2 and unbroken[5]["norm"] > 1

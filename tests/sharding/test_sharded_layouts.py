@@ -49,8 +49,7 @@ MESHES = {2: [(2,), (1, 2)], 3: [(3,)], 4: [(4,), (2, 2), (2, 1, 2)]}
 def random_placements(rng, mesh, ndim):
     placements = [rng.choice([Replicate(), Shard(0), Shard(rng.randrange(ndim))]) for _ in mesh.shape]
     if mesh.shape == (2, 2) and placements[0] == placements[1] != Replicate() and rng.random() < 0.6:
-        strided = _StridedShard(placements[1].dim, split_factor=2)
-        placements[0] = placements[0] if torch.__version__ < "2.9" else strided  # 2.8's uneven ones are refused
+        placements[0] = _StridedShard(placements[1].dim, split_factor=2)
     return placements
 
 

@@ -13,7 +13,6 @@ from sharded import (
     mesh_of,
     recipe,
     shard,
-    uneven_strided,
 )
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -70,7 +69,7 @@ def sequence_parallel(model, mesh):
 
 def fsdp(model, mesh, **options):
     for module in (model.up, model.experts, model):
-        fully_shard(module, mesh=mesh, **options).set_force_sum_reduction_for_comms(True)  # torch 2.8's gloo lacks AVG
+        fully_shard(module, mesh=mesh, **options)
     return model
 
 
@@ -142,7 +141,6 @@ def test_ddp_with_replicated_over_trains_as_one_process(device, dtype):
     assert_trains_alike(device, dtype, nn.parallel.DistributedDataParallel, mesh_of(device), copy.deepcopy(tx))
 
 
-@uneven_strided
 @pytest.mark.parametrize("rows", [6, 5])
 @on_ranks(4)
 def test_uneven_strided_shards_that_fsdp2_makes_give_the_single_result(device, rows):
@@ -150,12 +148,3 @@ def test_uneven_strided_shards_that_fsdp2_makes_give_the_single_result(device, r
     whole = {path: param.detach().clone() for path, param in layer.named_parameters()}
     fully_shard(parallelize_module(layer, mesh["b"], ColwiseParallel()), mesh=mesh["a"])
     assert_steps_match(recipe(), whole, dict(layer.named_parameters()))
-
-
-@pytest.mark.skipif(torch.__version__ >= "2.9", reason="concerns torch 2.8")
-@on_ranks(4)
-def test_uneven_strided_shards_are_refused_where_torch_cuts_them_otherwise(device):
-    mesh, layer = mesh_of(device, 2, 2), nn.Linear(4, 6)
-    fully_shard(parallelize_module(layer, mesh["b"], ColwiseParallel()), mesh=mesh["a"])
-    with pytest.raises(ValueError, match="uneven strided shards"):
-        recipe().init(dict(layer.named_parameters()))

@@ -14,7 +14,6 @@ from sharded import (
     recipe,
     shard,
     shard_like,
-    uneven_strided,
 )
 from test_sharded_checkpoints import LAYOUTS, seeded
 from test_sharded_layouts import READINGS, SHAPES, scattered
@@ -99,7 +98,6 @@ def resume(folder):
     assert_matches(trained("columns", [2], folder), trained("plain", range(3)))
 
 
-@uneven_strided
 def test_the_rows_state_resumes_on_another_world_size_and_layout(tmp_path):
     run_on_ranks(4, save, folder=tmp_path)
     run_on_ranks(3, resume, folder=tmp_path)

@@ -15,7 +15,6 @@ from sharded import (
     randn,
     shard,
     shard_like,
-    uneven_strided,
 )
 from test_sharded_checkpoints import LAYOUTS
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
@@ -77,7 +76,6 @@ def resume(folder, layout):
     assert_replicas_identical(run["params"])
 
 
-@uneven_strided
 @pytest.mark.parametrize(("size", "layout"), [(2, "rows"), (4, "hsdp"), (2, "ddp")])
 def test_one_rank_holds_each_matrixs_state_and_it_resumes_on_any_layout(tmp_path, size, layout):
     run_on_ranks(size, save, folder=tmp_path, layout=layout)

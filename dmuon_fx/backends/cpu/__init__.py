@@ -1,24 +1,17 @@
 """Loops for the CPU, compiled by LLVM. The other modules here need llvmlite."""
 
-import ctypes
 import sys
 from functools import cache
-from importlib import metadata
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
-_OLDEST_LLVMLITE = (0, 45)  # Numba may have brought an older one
-
 
 @cache
 def is_available() -> bool:
-    if sys.platform != "linux" or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        return False
-    if not hasattr(ctypes.CDLL(torch._C.__file__), "torch_parallel_for"):  # torch 2.8 lacks it
-        return False
-    versions = [package.version for package in metadata.distributions(name="llvmlite")]
-    return bool(versions) and tuple(map(int, versions[0].split(".")[:2])) >= _OLDEST_LLVMLITE
+    has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return sys.platform == "linux" and has_avx2 and find_spec("llvmlite") is not None
 
 
 def is_ordinary(x: Tensor) -> bool:

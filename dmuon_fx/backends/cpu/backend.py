@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,8 +23,6 @@ from .memory import Recycler
 from .passes import STRETCH, norm_kernel
 from .polar import BlockPolar, block_polar
 from .program import CPU, NO_KERNELS, CpuProgram
-
-T = TypeVar("T")
 
 # The entries that a thread packs, orthogonalizes and applies while they are in its cache.
 _CACHED = 1 << 17
@@ -48,7 +46,7 @@ class CpuBackend(TorchBackend):
         if program.rest.fusions:
             super().run_pass(program.rest)
 
-    def _once(self, phase: Pass | Read, prepare: Callable[[], T]) -> T:
+    def _once[T](self, phase: Pass | Read, prepare: Callable[[], T]) -> T:
         step = self.step
         setting = (self._batch, self._limit, torch.get_num_threads(), step.in_place, step.applies, bool(step.absent))
         prepared: ByPart = self._programs.get(setting, ByPart)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 
@@ -11,8 +11,8 @@ FLOAT16, FLOAT32, FLOAT64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 # Kept as its bits: LLVM's own conversion flushes subnormals on some processors, and calls a library on others.
 BFLOAT16 = ir.IntType(16)
 
-Type: TypeAlias = Any
-Operand: TypeAlias = "Value | float"
+type Type = Any
+type Operand = Value | float
 
 _FLOAT_BYTES = {FLOAT16: 2, FLOAT32: 4, FLOAT64: 8}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from ...polar import Schedule, polar
 from . import blocks
 from .jit import FEATURES, address_of, compiled, launch
 
-Index: TypeAlias = np.ndarray | int
+type Index = np.ndarray | int
 
 # The sums of a product fill half the vector registers.
 _REGISTERS = 256 if FEATURES.get("avx512f") else 64

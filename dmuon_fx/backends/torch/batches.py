@@ -7,7 +7,6 @@ into one: rows and columns of zeros stay zero and change nothing else, in the re
 import math
 from collections.abc import Iterable, Sequence
 from itertools import groupby
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,8 +16,6 @@ from ...modes import vmap_size
 from ...plan.plan import Fusion
 from ..matrixwise import most_elements, use_of
 from .tensor_cores import how_many_fit, suits_tensor_cores
-
-T = TypeVar("T")
 
 # A batch's count · short² · long, up to which its products take less time than another batch's operations would.
 _SMALL_ON_CPU = 1 << 18
@@ -43,7 +40,7 @@ def tensor_core_batches(fusions: Sequence[Fusion], limit: int) -> tuple[list[lis
     return batches, [fusion for fusion in fusions if fusion.leaf.index not in taken]
 
 
-def small_stacks(fusions: Sequence[Fusion], keys: Sequence[T], limit: int) -> list[tuple[list[Fusion], T]]:
+def small_stacks[T](fusions: Sequence[Fusion], keys: Sequence[T], limit: int) -> list[tuple[list[Fusion], T]]:
     """Neighbours with one shape and key, joined while copying them takes less time than operations of their own."""
     stacks = []
     for (shape, key), pairs in groupby(zip(fusions, keys, strict=True), lambda x: (batch_shape(x[0]), x[1])):

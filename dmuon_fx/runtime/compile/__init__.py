@@ -2,15 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import torch
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
-
-def compilable(fn: Callable[P, T], static_shapes: bool = True) -> Callable[P, T]:
+def compilable[**P, T](fn: Callable[P, T], static_shapes: bool = True) -> Callable[P, T]:
     """Makes torch.compile record the operations that `fn` runs, without reading its Python."""
 
     @functools.wraps(fn)

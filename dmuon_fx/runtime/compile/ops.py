@@ -6,7 +6,7 @@ At run time the operator takes the ordinary step, kernels included, so the compi
 import hashlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ _ALIGNMENT = 16
 STEPS: dict[str, Target] = {"update": None, "update_": "grads", "step_": "params"}
 """The methods of a `Transform` that an operator can stand for, and what each writes."""
 
-_Transform: TypeAlias = Any  # its module imports this package
+type _Transform = Any  # its module imports this package
 
 
 class _Layout(NamedTuple):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ from ...plan.tree import new_dataclass
 from ...plan.user_functions import is_ours, weakened
 from ...sharding.pipeline import Pipelined
 
-Spec: TypeAlias = int | tuple[str, Any, tuple["Spec", ...]]
+type Spec = int | tuple[str, Any, tuple[Spec, ...]]
 """A tensor's position among the values, or `(kind, detail, parts)`."""
 
 _pinned: list[Callable[[], Any]] = []

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from enum import Enum
-from typing import TypeAlias
 
 from ...plan.matrices import Batch, Flatten, MatrixView
 
@@ -16,7 +15,7 @@ class NoView(Enum):
     DEFAULT = "a hidden matrix, left to the default view"
 
 
-Outcome: TypeAlias = MatrixView | NoView
+type Outcome = MatrixView | NoView
 
 # What PEFT and torch's parametrizations add to a layer's name. An adapter goes where its layer goes.
 _ADAPTERS = re.compile(
