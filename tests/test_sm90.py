@@ -43,14 +43,14 @@ def test_the_product_keeps_every_wgmma_and_runs_them_four_at_a_time(tmp_path):
     assert code.count("STL") < 8
 
 
-def test_calls_fill_the_parameters_that_the_kernels_declare(monkeypatch):
+def test_calls_fill_the_parameters_that_the_kernels_declare_without_importing_the_dsl(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cutlass", None)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=132))
     kernels, arena = HopperKernels(torch.device("cpu")), torch.empty(1 << 20, dtype=torch.uint8)
     steps = TiledPolar([(1, 256, 256, False)], fx.HALLEY).steps
     for kind, make in ((Product, kernels.product), (BlockFactor, kernels.block_factor)):
         call = make(next(step for step in steps if isinstance(step, kind)))(arena)
         assert tuple(map(size_of, call.arguments)) == call.compile().parameter_sizes
-    assert "cutlass" not in sys.modules
 
 
 def test_ranks_share_a_cold_cache_and_mend_a_corrupt_one(tmp_path, monkeypatch):
