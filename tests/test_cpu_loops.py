@@ -8,7 +8,6 @@ import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -210,9 +209,8 @@ def test_backend_and_explain_name_the_loops():
     assert "on kernels" in fx.muon(0.1).explain(torch.ones(3, 3))
 
 
-@pytest.mark.parametrize("versions", [[], ["0.44.0"]])
-def test_a_missing_or_old_llvmlite_is_not_used(versions):
-    with mock.patch.object(cpu.metadata, "distributions", lambda name: [SimpleNamespace(version=v) for v in versions]):
+def test_the_loops_are_not_used_without_llvmlite():
+    with mock.patch.dict(sys.modules, llvmlite=None):
         assert not cpu.is_available.__wrapped__()
 
 
