@@ -31,6 +31,8 @@ def freeze() -> Transform:
 
 def snapshot(labels: Labels) -> Labels:
     """Plans are cached, so a tree of labels must not change under them."""
+    if labels is None or isinstance(labels, str):  # torch 2.11 cannot compile a deepcopy
+        return labels
     return as_routing(labels) if callable(labels) else copy.deepcopy(labels)
 
 
