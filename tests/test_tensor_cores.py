@@ -3,8 +3,6 @@
 On the CPU, the same operations round as they do on a GPU, except that no sum is truncated.
 """
 
-from unittest import mock
-
 import pytest
 import torch
 
@@ -118,24 +116,6 @@ def test_a_step_in_place_on_a_gpu_scales_each_shape_and_leaves_a_leaf_without_a_
             grads[name].cpu().double(), before[name].cpu().double()
         )
         assert oracle.error(p - before[name], expected) < 0.01, name
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("guard", [[], [fx.skip_nonfinite()]], ids=["unguarded", "guarded"])
-def test_a_large_leaf_takes_its_decay_its_rate_and_the_skip_in_one_pass(guard):
-    large = torch.randn(2048, 2048, device="cuda")
-    params = {"large": large, "transposed": large.clone().T, "bfloat16": large.bfloat16(), "small": large[0].clone()}
-    grads, before = {name: torch.randn_like(p) for name, p in params.items()}, clone(params)
-    tx = fx.chain(*guard, fx.momentum(0.5), fx.add_decayed_weights(0.2), fx.scale_by_lr(0.1))
-    state, version = tx.init(params), large._version
-    with fx.use_backend("torch"), mock.patch("torch._fused_sgd_", wraps=torch._fused_sgd_) as fused:
-        tx.step_(grads, state, params)
-        assert fused.call_count == 1 and large._version > version
-        if guard:
-            tx.step_(grads | {"large": torch.full_like(large, torch.nan)}, state, params)
-    for name, p in params.items():
-        expected = 0.98 * before[name].double() - 0.15 * grads[name].double()
-        assert oracle.error(p, expected) < torch.finfo(p.dtype).eps, name
 
 
 @pytest.mark.gpu

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.pointwise.formula import Multiple
 from ...modes import is_traced
 from ...plan.matrices import Block
 from ...plan.plan import ElementwiseUse, Fusion, Part, Pass, Phase, Read
@@ -21,7 +20,6 @@ from ...sharding.rounds import Rounds
 from ..matrixwise import map_matrices, stackable, use_of
 from ..reduce import run_reductions
 from ..step import NewState, Step, cast, moved, sums_dtype
-from .apply import add_update
 from .batches import batch_shape, map_padded, padded_batches, same_short_sides, small_stacks, tensor_core_batches
 from .exchange import TorchWorker
 from .flat import FlatBucket, flat_buckets, in_slices
@@ -210,7 +208,7 @@ class TorchBackend:
         self._end(fusion, fusion.before, cast(self.step.update_of(fusion.leaf), fusion.leaf.work_dtype))
 
     def _end(self, fusion: Fusion, uses: Sequence[ElementwiseUse], update: Tensor) -> None:
-        """Runs the group's last rules. A decay and a scaling at their end go into the addition."""
+        """Runs the group's last rules. A scaling at their end, as by the learning rate, goes into the addition."""
         step, index = self.step, fusion.leaf.index
         if index in step.absent:
             return
@@ -218,26 +216,19 @@ class TorchBackend:
             assert step.params is not None
             # The CPU is the reference, and so rounds alike whether the rate is a number or a tensor.
             factor = self._factor(uses[-1]) if uses and not update.is_cpu else None
-            decay = self._decay(uses[-2]) if factor and len(uses) > 1 else None
-            rest = uses[: len(uses) - bool(factor) - (decay is not None)]
-            add_update(step, step.params[index], self._apply_rules(rest, fusion.leaf, update), factor or 1, decay or 0)
+            update = self._apply_rules(uses[:-1] if factor else uses, fusion.leaf, update)
+            step.wrote = True
+            step.params[index].add_(step.unless_skipped(update), alpha=factor or 1)
         else:
             update = self._apply_rules(uses, fusion.leaf, update)
             step.updates[index] = step.unless_skipped(update) if fusion.final else update
 
     def _factor(self, use: ElementwiseUse) -> float | None:
         """What a rule multiplies the update by, if it does no more and the host knows the number."""
-        return self._on_host(use, use.parts[0].formula.scaling)
-
-    def _decay(self, use: ElementwiseUse) -> float | None:
-        """Likewise, the multiple of the parameter that a rule adds."""
-        return self._on_host(use, use.parts[0].formula.decay)
-
-    def _on_host(self, use: ElementwiseUse, multiple: Multiple | None) -> float | None:
-        if not (self.step.plain and len(use.parts) == 1 and multiple):
+        if not (self.step.plain and len(use.parts) == 1 and (scaling := use.parts[0].formula.scaling)):
             return None
         keywords = {f"hyper.{k}": x for k, x in use.stage.keywords(self.step.hyper[use.position]).items()}
-        numbers: list[Any] = [multiple[0], *map(keywords.get, multiple[1])]
+        numbers: list[Any] = [scaling[0], *map(keywords.get, scaling[1])]
         return math.prod(numbers) if all(isinstance(x, float) for x in numbers) else None
 
     def _apply_rules(

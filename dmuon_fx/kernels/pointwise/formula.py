@@ -8,9 +8,6 @@ from typing import Any
 
 import torch
 
-type Multiple = tuple[float, tuple[str, ...]]
-"""A constant, times these inputs."""
-
 
 @dataclass(frozen=True)
 class Value:
@@ -49,9 +46,9 @@ class Formula:
         return (op.args[0],) * 2 if op and op.name == "pow" and op.args[1] == 2 else (value,)
 
     @cached_property
-    def scaling(self) -> Multiple | None:
-        """If all that it does is to multiply the update: by what."""
-        products: dict[str, Multiple] = {name: (1.0, (name,)) for name in self.inputs}
+    def scaling(self) -> tuple[float, tuple[str, ...]] | None:
+        """If all that it does is to multiply the update: by which constant, and by which further inputs."""
+        products: dict[str, tuple[float, tuple[str, ...]]] = {name: (1.0, (name,)) for name in self.inputs}
         for op in self.ops:
             if op.name not in ("mul", "neg") or op.dtype != torch.float32:
                 return None
@@ -61,14 +58,6 @@ class Formula:
         constant, names = products[self.outputs["update"].name]
         is_all = len(self.outputs) == names.count("update") == 1 and self.inputs == set(names)
         return (constant, tuple(name for name in names if name != "update")) if is_all else None
-
-    @cached_property
-    def decay(self) -> Multiple | None:
-        """If all that it does is to add a multiple of the parameter to the update: which."""
-        match self.ops:
-            case [Op(result, "addcmul", (Value("update"), Value(rate), Value("param")), options)] if not options:
-                return (1.0, (rate,)) if self.outputs == {"update": Value(result)} else None
-        return None
 
     def squared_input(self, output: str) -> str | None:
         """The input whose square this output is, if any."""
