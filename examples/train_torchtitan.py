@@ -99,7 +99,7 @@ def make_model(args: argparse.Namespace, parallelism: ParallelismConfig) -> Deco
             router, sizes = layer.feed_forward.router, {"dim": config.dim, "num_experts": 4, "top_k": 2}
             init = dict.fromkeys(("w1_EFD", "w2_EDF", "w3_EFD"), router.gate.param_init["weight"])
             layer.feed_forward = config_utils.make_moe_config(
-                num_experts=4,
+                num_experts=sizes["num_experts"],
                 router=config_utils.make_router_config(
                     **sizes, gate_param_init=router.gate.param_init, score_func=router.score_func
                 ),
@@ -130,8 +130,6 @@ def main() -> None:
         run_torchtitan_on_cpu()
     dist.init_process_group("nccl" if args.device == "cuda" else "gloo")
     ranks, device = dist.get_world_size(), torch.empty(0, device=args.device).device
-    degrees = {"dp_replicate": 1, "dp_shard": -1, "cp": 1, "tp": 1, "pp": args.pp, "ep": args.ep}
-    context = ParallelismContext(**degrees, world_size=ranks, enable_sequence_parallel=False)
     parallelism = ParallelismConfig(
         pipeline_parallel_degree=args.pp,
         pipeline_parallel_schedule=args.schedule,
@@ -139,6 +137,8 @@ def main() -> None:
         expert_parallel_degree=args.ep,
         enable_sequence_parallel=False,
     )
+    topology = parallelism_context.DistributedTopology(ranks)
+    context = ParallelismContext.from_config(parallelism, topology, dump_folder="")
     options = {
         "parallelism_context": context,
         "parallelism": parallelism,
